@@ -1,0 +1,181 @@
+"""The one form that all data take."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from qmix.data.checks import check_bounds, check_names, check_weights, refuse_entries
+from qmix.special.arrays import Numbers, as_array, is_traced, namespace
+
+Kind = Literal["exact", "gaps", "cells"]
+
+
+def as_table(values: Any, what: str) -> Numbers:
+    try:
+        array = as_array(values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The {what} must be a rectangular array of numbers: {error}") from None
+    if array.ndim not in (1, 2, 3):
+        raise ValueError(f"The {what} must have shape (rows, dim), not {array.shape}.")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def kind_of(is_exact: np.ndarray, missing: np.ndarray) -> Kind:
+    return "exact" if is_exact.all() else "gaps" if (is_exact | missing).all() else "cells"
+
+
+class Boxes(eqx.Module):
+    """Rows of values, each known to lie in [lower, upper).
+
+    Equal bounds are an exact value. (-inf, inf), or NaN in both, is a missing one.
+
+    Args:
+        lower, upper: Shape (rows, dim). A 1-D array is one column.
+        weights: How many times each row was seen.
+        names: The columns' names, for messages and tables.
+
+    Attributes:
+        width, is_exact: Recorded here, so that rounding to float32 never makes a cell a point.
+        levels: For each column, its labels in order if it is ordinal, or None. The bounds of an
+            ordinal entry are its level's index and that plus one.
+        kind: "exact" and "gaps" (exact or missing) need no box integral; "cells" do.
+    """
+
+    lower: Numbers
+    upper: Numbers
+    width: Numbers
+    is_exact: Numbers
+    weights: Numbers
+    covariates: Numbers | None
+    names: tuple[str, ...] | None = eqx.field(static=True)
+    covariate_names: tuple[str, ...] | None = eqx.field(static=True)
+    levels: tuple[tuple | None, ...] = eqx.field(static=True)
+    kind: Kind = eqx.field(static=True)
+
+    def __init__(
+        self,
+        lower: ArrayLike | Sequence,
+        upper: ArrayLike | Sequence,
+        weights: ArrayLike | Sequence | None = None,
+        *,
+        names: Sequence[str] | None = None,
+    ):
+        low, high = as_table(lower, "lower bounds"), as_table(upper, "upper bounds")
+        if low.shape != high.shape:
+            raise ValueError(f"lower has shape {low.shape} but upper has shape {high.shape}.")
+        if low.size == 0:
+            raise ValueError(f"The data have no rows or no columns: their shape is {low.shape}.")
+        self.names = check_names(names, low.shape[-1])
+        self.kind = "cells"
+        if not is_traced(low, high):
+            a, b = np.asarray(low), np.asarray(high)
+            check_bounds(a, b, self.names)
+            self.kind = kind_of(a == b, ~np.isfinite(a) & ~np.isfinite(b))
+        xp = namespace(low, high)
+        self.lower = xp.where(xp.isnan(low), -np.inf, low)
+        self.upper = xp.where(xp.isnan(high), np.inf, high)
+        self.width = self.upper - self.lower
+        self.is_exact = self.lower == self.upper
+
+        rows = low.shape[:-1]
+        self.weights = xp.ones(rows, low.dtype) if weights is None else as_array(weights)
+        if self.weights.shape != rows:
+            raise ValueError(f"There are {rows[-1]} rows, but weights has shape {self.weights.shape}.")
+        if not is_traced(self.weights):
+            check_weights(np.asarray(self.weights))
+        self.covariates = self.covariate_names = None
+        self.levels = (None,) * low.shape[-1]
+
+    @staticmethod
+    def exact(
+        x: ArrayLike | Sequence,
+        weights: ArrayLike | Sequence | None = None,
+        *,
+        names: Sequence[str] | None = None,
+    ) -> "Boxes":
+        """Values seen exactly. NaN is missing."""
+        boxes = Boxes(x, x, weights, names=names)
+        return boxes.replace(kind="gaps") if boxes.kind == "cells" else boxes
+
+    @staticmethod
+    def rounded(
+        x: ArrayLike | Sequence,
+        step: ArrayLike | Sequence,
+        weights: ArrayLike | Sequence | None = None,
+        *,
+        names: Sequence[str] | None = None,
+    ) -> "Boxes":
+        """Values rounded to the nearest `step`, which may differ by column or entry."""
+        values, size = as_table(x, "values"), as_array(step)
+        if np.ndim(x) == 1 and size.ndim == 1:  # pyright: ignore[reportArgumentType]
+            size = size[:, None]
+        if size.ndim and size.shape[-1] not in (1, values.shape[-1]):
+            raise ValueError(f"There are {values.shape[-1]} columns, but step has shape {size.shape}.")
+        if not is_traced(size) and not np.all(np.isfinite(size) & (np.asarray(size) > 0)):
+            raise ValueError(f"The rounding step must be positive and finite, not {step}.")
+        boxes = Boxes(values - size / 2, values + size / 2, weights, names=names)
+        xp = namespace(boxes)
+        return boxes.replace(
+            width=xp.where(xp.isinf(boxes.width), np.inf, size).astype(boxes.width.dtype),
+            is_exact=xp.zeros_like(boxes.is_exact),
+            kind="cells",
+        )
+
+    def with_covariates(self, x: Any, names: Sequence[str] | None = None) -> "Boxes":
+        """The same rows with covariates, shape (rows, count). Leave out the intercept."""
+        names = getattr(x, "columns", None) if names is None else names
+        covariates = as_table(x, "covariates")
+        if covariates.shape[:-1] != self.weights.shape:
+            raise ValueError(
+                f"There are {self.rows} rows, but the covariates have shape {covariates.shape}."
+            )
+        labels = check_names(names, covariates.shape[-1])
+        if not is_traced(covariates):
+            bad = ~np.isfinite(np.asarray(covariates))
+            refuse_entries(bad, "a covariate is missing or infinite", labels)
+        return self.replace(covariates=covariates, covariate_names=labels)
+
+    @property
+    def rows(self) -> int:
+        return self.lower.shape[-2]
+
+    @property
+    def dim(self) -> int:
+        return self.lower.shape[-1]
+
+    @property
+    def is_missing(self) -> Numbers:
+        return (self.lower == -np.inf) & (self.upper == np.inf)
+
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        """The number of unknown thresholds in each column."""
+        return tuple(max(len(labels) - 1, 0) if labels else 0 for labels in self.levels)
+
+    def replace(self, **changes: Any) -> "Boxes":
+        """A copy with some attributes changed, unchecked."""
+        changed = copy.copy(self)
+        for name, value in changes.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    def take(self, rows: Any) -> "Boxes":
+        """The rows at some indices, or in a slice."""
+        return jax.tree.map(lambda leaf: leaf[rows], self)
+
+    def select(self, columns: Sequence[int]) -> "Boxes":
+        """The columns at some indices."""
+        index = np.asarray(columns, int)
+        return self.replace(
+            lower=self.lower[:, index],
+            upper=self.upper[:, index],
+            width=self.width[:, index],
+            is_exact=self.is_exact[:, index],
+            names=self.names and tuple(self.names[j] for j in columns),
+            levels=tuple(self.levels[j] for j in columns),
+        )

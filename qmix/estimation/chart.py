@@ -1,0 +1,240 @@
+"""Coordinates for the climb.
+
+A point is a flat vector: loc, coef, skew, the scatter's lower triangle, the shape's coordinates,
+and the thresholds. Steps and scores are whitened at the current point, so that one exact row
+carries about unit information in every direction, whatever the units and correlations.
+"""
+
+import functools
+import math
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+from scipy import linalg
+
+from qmix.ecm.constraints import pin_scales, rescale_mixing
+from qmix.ecm.shapes import ShapeChart
+from qmix.estimation.setup import Setup
+from qmix.estimation.start import level_shares, marginal_thresholds
+from qmix.families.base import AbstractFamily
+from qmix.families.parameters import Values, with_values
+from qmix.integrate.standard import Standard, make_standard, threshold_places
+
+Vectors = Float[np.ndarray, "... size"]
+Matrix = Float[np.ndarray, "_ _"]
+
+
+@eqx.filter_jit
+def _shape_at(chart: ShapeChart, coordinates: np.ndarray, family: AbstractFamily) -> tuple:
+    jacobian, (values, mixing) = chart.linearize(coordinates, family, 0.0)
+    return jacobian, values, mixing, mixing.moment(1) if chart.anchor else 1.0
+
+
+@eqx.filter_jit
+def _mixing_center(family: AbstractFamily) -> np.ndarray:
+    return family.mixing().center  # pyright: ignore[reportReturnType]
+
+
+def _design_root(setup: Setup) -> Matrix:
+    """R such that R [1, covariates] has unit second moments."""
+    covariates, weights = setup.data.covariates, setup.data.weights
+    if covariates is None or not len(covariates):
+        return np.eye(1 + len(setup.held.get("coef", ())))
+    weights = weights / weights.sum()
+    center = weights @ covariates
+    size = np.sqrt(weights @ (covariates - center) ** 2)
+    size = np.where(size > 1e-13 * np.abs(center), size, np.maximum(np.abs(center), 1))
+    design = (covariates - center) / size
+    # Covariates whose coefficients are held may be collinear.
+    gram = (design.T * weights) @ design + np.diag(setup.held["coef"].all(1) + 1e-15)
+    if setup.held["loc"].all():
+        gram += 1e-6 * np.eye(len(gram))
+    root = linalg.inv(linalg.cholesky(gram, lower=True)) / size
+    return np.block([[1, np.zeros(len(root))], [-root @ center[:, None], root]])
+
+
+def _threshold_root(setup: Setup) -> Matrix:
+    """Whitens each column's thresholds by the information in that column alone."""
+    data = setup.data
+    if not any(data.cuts):
+        return np.zeros((0, 0))
+    density = np.exp(-(marginal_thresholds(data) ** 2) / 2) / math.sqrt(2 * math.pi)
+    columns, blocks = threshold_places(data.cuts)[0], []
+    for j in np.unique(columns):
+        slopes = np.diff(np.pad(np.diag(density[columns == j]), ((1, 1), (0, 0))), axis=0)
+        information = slopes.T / level_shares(data, j) @ slopes
+        blocks.append(linalg.inv(linalg.cholesky(information, lower=True)))
+    return linalg.block_diag(*blocks)
+
+
+class Chart:
+    """The layout of the flat vector, and what stays the same during a fit."""
+
+    def __init__(self, setup: Setup):
+        self.setup = setup
+        self.dim = dim = setup.data.dim
+        held = setup.held
+        self.row, self.column = np.tril_indices(dim)
+        self.root_two = np.where(self.row == self.column, math.sqrt(2), 1)
+        sizes = {name: held[name].size if name in held else 0 for name in ("loc", "coef", "skew")}
+        sizes |= {"scatter": len(self.row), "shape": len(setup.shape_chart.free)}
+        sizes["thresholds"] = sum(setup.data.cuts)
+        ends = np.cumsum(list(sizes.values()))
+        self.at = {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends)}
+        self.size = int(ends[-1])
+        self.linear = slice(0, self.at["skew"].stop)
+        self.design_root = _design_root(setup)
+        self.linear_root = linalg.block_diag(self.design_root, *[1.0] * ("skew" in held))
+        self.threshold_root = _threshold_root(setup)
+
+        mask = self.flatten(held, np.zeros(sizes["shape"])).astype(bool)
+        index = np.concatenate([np.flatnonzero(setup.floating), np.flatnonzero(mask)])
+        self.constraints = np.zeros((len(index), self.size))
+        self.constraints[np.arange(len(index)), index] = 1
+        # An ordinal column's location is held at the mean covariates, and moved to 0 at the end.
+        if setup.data.covariates is not None and setup.data.rows:
+            center = np.average(setup.data.covariates, 0, setup.data.weights)
+            for k, j in enumerate(np.flatnonzero(setup.floating)):
+                self.constraints[k, dim + j : self.at["coef"].stop : dim] = center
+        self.is_held = mask
+        self.free_count = self.size - len(index)
+
+    def flatten(self, values: Values, shape: np.ndarray) -> Vectors:
+        linear = [values[name].ravel() for name in ("loc", "coef", "skew") if name in values]
+        triangle = values["scatter"][self.row, self.column]
+        return np.concatenate([*linear, triangle, shape, values.get("thresholds", ())])
+
+    def symmetric(self, triangle: Vectors) -> np.ndarray:
+        matrix = np.empty((*triangle.shape[:-1], self.dim, self.dim))
+        matrix[..., self.row, self.column] = matrix[..., self.column, self.row] = triangle
+        return matrix
+
+    def point(self, values: Values) -> "Point":
+        setup = self.setup
+        chart = setup.shape_chart
+        with np.errstate(divide="ignore"):
+            shape = np.clip(chart.encode(values), *chart.box)
+        if chart.anchor:
+            center = float(_mixing_center(with_values(setup.template.family, values)))
+            values = rescale_mixing(values, chart.shapes, math.exp(-center))
+            values = pin_scales(values, setup.pinned, self.pivot(values), setup.data.cuts)
+        return Point(self, self.flatten(values, shape))
+
+    def pivot(self, values: Values) -> np.ndarray:
+        return np.where(self.setup.floating, values["loc"], self.setup.pivot)
+
+    def labels(self) -> list[str]:
+        """A name for each entry of the flat vector."""
+        data, held = self.setup.data, self.setup.held
+        names = data.names or range(self.dim)
+        covariates = data.covariate_names or range(len(held.get("coef", ())))
+        return [
+            *(f"loc[{name}]" for name in names),
+            *(f"coef[{covariate}, {name}]" for covariate in covariates for name in names),
+            *(f"skew[{name}]" for name in names if "skew" in held),
+            *(f"scatter[{names[j]}, {names[i]}]" for i, j in zip(self.row, self.column)),
+            *self.setup.shape_chart.free,
+            *(f"thresholds[{names[j]}][{k}]" for j, k in zip(*threshold_places(data.cuts))),
+        ]
+
+
+class Point:
+    """Parameter values, and the whitened frame at them."""
+
+    def __init__(self, chart: Chart, vector: Vectors):
+        self.chart, self.vector = chart, vector
+        self.shape = vector[chart.at["shape"]]
+        held = chart.setup.held
+        names = [name for name in ("loc", "coef", "skew", "thresholds") if name in held]
+        self.values = {name: vector[chart.at[name]].reshape(held[name].shape) for name in names}
+        self.values["scatter"] = chart.symmetric(vector[chart.at["scatter"]])
+
+    @functools.cached_property
+    def _shape(self) -> tuple:
+        setup = self.chart.setup
+        if not setup.shape_chart.shapes:
+            return np.zeros((0, 0)), {}, setup.template.family.mixing(), 1.0
+        return _shape_at(setup.shape_chart, self.shape, setup.template.family)
+
+    @property
+    def shape_jacobian(self) -> Matrix:
+        return np.asarray(self._shape[0])
+
+    @functools.cached_property
+    def standard(self) -> Standard:
+        return make_standard(self.values, self._shape[2])
+
+    @functools.cached_property
+    def root(self) -> Matrix:
+        return self.standard.law.chol * self.standard.scale[:, None]
+
+    @functools.cached_property
+    def threshold_root(self) -> Matrix:
+        scale = self.standard.scale[threshold_places(self.chart.setup.data.cuts)[0]]
+        return self.chart.threshold_root * scale
+
+    def _transform(self, vectors: Vectors, regressors: Matrix, columns: Matrix, dual: bool) -> Vectors:
+        """Multiplies the linear block by both matrices, and the scatter by `columns` twice."""
+        chart, result = self.chart, vectors.copy()
+        lead = vectors.shape[:-1]
+        block = vectors[..., chart.linear].reshape(*lead, len(regressors), chart.dim)
+        result[..., chart.linear] = (regressors @ block @ columns).reshape(*lead, chart.linear.stop)
+        matrix = chart.symmetric(vectors[..., chart.at["scatter"]] * chart.root_two)
+        triangle = (columns.T @ matrix @ columns)[..., chart.row, chart.column]
+        result[..., chart.at["scatter"]] = triangle / chart.root_two if dual else triangle
+        return result
+
+    def to_natural(self, steps: Vectors) -> Vectors:
+        """Whitened steps as changes of the flat vector."""
+        chart = self.chart
+        moves = self._transform(steps, chart.linear_root.T, self.root.T, dual=False)
+        moves[..., chart.at["thresholds"]] = steps[..., chart.at["thresholds"]] @ self.threshold_root
+        return moves
+
+    def to_whitened(self, gradients: Vectors) -> Vectors:
+        """Gradients in the flat vector as whitened scores: the transpose of `to_natural`."""
+        chart, scaled = self.chart, gradients.copy()
+        scaled[..., chart.at["scatter"]] *= chart.root_two
+        scores = self._transform(scaled, chart.linear_root, self.root, dual=True)
+        scores[..., chart.at["thresholds"]] = scaled[..., chart.at["thresholds"]] @ self.threshold_root.T
+        return scores
+
+    def rebase(self, score: Vectors, other: "Point") -> Vectors:
+        """A score that was whitened at another point, whitened here."""
+        chart = self.chart
+        change = linalg.solve_triangular(other.root, self.root, lower=True, check_finite=False)
+        rebased = self._transform(score, np.eye(len(chart.linear_root)), change, dual=True)
+        columns = threshold_places(chart.setup.data.cuts)[0]
+        rebased[..., chart.at["thresholds"]] *= (self.standard.scale / other.standard.scale)[columns]
+        return rebased
+
+    def moved(self, step: Vectors) -> "Point | None":
+        """The point after a whitened step, or None if that nears the edge of the valid models."""
+        chart = self.chart
+        change = chart.symmetric(step[chart.at["scatter"]] * chart.root_two)
+        if not np.isfinite(step).all() or np.linalg.eigvalsh(change)[0] < -0.85:
+            return None
+        vector = self.vector + np.where(chart.is_held, 0, self.to_natural(step))
+        vector[chart.at["shape"]] = np.clip(vector[chart.at["shape"]], *chart.setup.shape_chart.box)
+        within = np.diff(threshold_places(chart.setup.data.cuts)[0]) == 0
+        old, new = (np.diff(v[chart.at["thresholds"]])[within] for v in (self.vector, vector))
+        return None if (new < 0.1 * old).any() else Point(chart, vector)
+
+    def held_directions(self, extra: Vectors) -> Float[np.ndarray, "size held"]:
+        """An orthonormal basis of the whitened steps that are ruled out; `extra` adds some."""
+        rows = np.concatenate([self.to_whitened(self.chart.constraints), extra])
+        return np.linalg.qr((rows / np.linalg.norm(rows, axis=1, keepdims=True)).T)[0]
+
+    def reported(self) -> Values:
+        """The parameters under the conventions that users see."""
+        setup = self.chart.setup
+        values = self.values | {name: np.asarray(value) for name, value in self._shape[1].items()}
+        if setup.shape_chart.anchor:
+            values = rescale_mixing(values, setup.shape_chart.shapes, 1 / float(self._shape[3]))
+            values = pin_scales(values, setup.pinned, self.chart.pivot(values), setup.data.cuts)
+        origin = np.where(setup.floating, values["loc"], 0)
+        values["loc"] = values["loc"] - origin
+        if "thresholds" in values:
+            values["thresholds"] = values["thresholds"] - origin[threshold_places(setup.data.cuts)[0]]
+        return {name: np.asarray(value) for name, value in values.items()}

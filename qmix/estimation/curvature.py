@@ -1,0 +1,133 @@
+"""The climb's model of the log-likelihood's curvature, and the errors that follow from it."""
+
+import functools
+
+import numpy as np
+from jaxtyping import Float
+
+from qmix.estimation.chart import Vectors
+from qmix.estimation.sample import Reading, Sample
+
+FLAT = 0.005
+"""Total information below which a direction is flat: its standard error is 14 whitened units."""
+_FLOOR = 1e-3
+_MEMORY = 10
+
+
+def project(vectors: Vectors, held: Float[np.ndarray, "size held"]) -> Vectors:
+    return vectors - (vectors @ held) @ held.T
+
+
+def free_eigen(matrix: np.ndarray, held: Float[np.ndarray, "size held"]) -> tuple[np.ndarray, Vectors]:
+    """Eigenvalues, and eigenvectors as rows, of a symmetric matrix on the steps that are allowed."""
+    count = held.shape[1]
+    if count:
+        # Ruled-out directions get the largest eigenvalues, and are dropped.
+        large = 2 * np.abs(matrix).sum(1).max() + 1
+        matrix = project(project(matrix, held).T, held) + large * held @ held.T
+    values, vectors = np.linalg.eigh(matrix)
+    return values[: len(values) - count], vectors.T[: len(values) - count]
+
+
+def _shrunk(information: np.ndarray, sample: Sample) -> np.ndarray:
+    """With few rows the outer product of scores is noisy or singular: pull it to its diagonal."""
+    size, rows = len(information), sample.weight
+    diagonal = np.maximum(np.diagonal(information), 0)
+    shrinkage = (2 * size / rows) ** 2
+    if not sample.chart.setup.shape_chart.free and size >= 30:
+        # Ledoit and Wolf's weight. It would hide the weak directions that a free shape brings.
+        noise = (diagonal.sum() ** 2 - diagonal @ diagonal) / rows
+        shrinkage = max(shrinkage, noise / max((information**2).sum() - diagonal @ diagonal, 1e-300))
+    shrinkage = min(shrinkage, 1)
+    return (1 - shrinkage) * information + shrinkage * np.diag(diagonal)
+
+
+class Curvature:
+    """The outer product of the rows' scores in its eigenbasis. With many parameters, its diagonal.
+
+    Attributes:
+        flat: Marks the directions whose information cannot be told from none.
+        unresolved: Whether more points might show that some of those are not flat.
+    """
+
+    def __init__(self, reading: Reading, held: Float[np.ndarray, "size held"], sample: Sample):
+        assert reading.information is not None
+        self.point, self.held, self.information = reading.point, held, reading.information
+        self.vectors = None
+        values = reading.information
+        if values.ndim == 2:
+            values, self.vectors = free_eigen(_shrunk(values, sample), held)
+        self.noise = np.sqrt((self.into(reading.noise) ** 2).sum(0))
+        doubt = 3 * self.noise**2 * sample.weight_norm / sample.weight
+        self.flat = values < FLAT + doubt
+        self.unresolved = bool((self.flat & (doubt > 4 * FLAT)).any())
+        # Outliers inflate the outer product, but cells never hold more than exact Gaussian rows.
+        plain = not sample.chart.setup.shape_chart.shapes and not len(sample.chart.threshold_root)
+        self.values = np.clip(values, _FLOOR + doubt, sample.weight * (1 if plain else 30))
+
+    def into(self, vectors: Vectors) -> Vectors:
+        return vectors if self.vectors is None else vectors @ self.vectors.T
+
+    def out_of(self, components: Vectors) -> Vectors:
+        return project(components, self.held) if self.vectors is None else components @ self.vectors
+
+    def solve(self, scores: Vectors, damping: float = 0.0) -> Vectors:
+        return self.out_of(self.into(scores) / (self.values + damping))
+
+    def without(self, vectors: Vectors, directions: np.ndarray) -> Vectors:
+        return vectors - self.out_of(self.into(vectors) * directions) if directions.any() else vectors
+
+    def deviation(self, direction: Vectors) -> float:
+        """The standard error of a linear function of the whitened step."""
+        direction = project(direction, self.held)
+        return float(np.sqrt(max(direction @ self.solve(direction), 0)))
+
+    @functools.cached_property
+    def _precision(self) -> np.ndarray:
+        """For each entry of the flat vector, one over its variance and over their number."""
+        root = np.where(self.flat, 0, self.values**-0.5)
+        if self.vectors is None:
+            probes = np.random.default_rng(0).choice([-0.125, 0.125], (64, len(root)))
+            draws = self.out_of(probes * root)
+        else:
+            draws = self.vectors * root[:, None]
+        variance = (self.point.to_natural(draws) ** 2).sum(0)
+        counted = ~self.point.chart.is_held & (variance > 0)
+        counted[: self.point.chart.dim] &= ~self.point.chart.setup.floating
+        counted[self.point.chart.at["shape"]] &= variance[self.point.chart.at["shape"]] > 1e-20
+        return counted / np.where(counted, variance, 1) / max(counted.sum(), 1)
+
+    def mean_square(self, steps: Vectors) -> np.ndarray:
+        """Each step's mean square over the parameters, in their standard errors."""
+        return self.point.to_natural(steps) ** 2 @ self._precision
+
+    def integration_error(self, reading: Reading) -> float:
+        """The root mean square distance that noise and bias put between two maxima."""
+        noise, bias = (
+            self.solve(self.without(project(part, self.held), self.flat))
+            for part in (reading.noise, reading.bias)
+        )
+        bias_square = self.mean_square(bias.sum(0)) - self.mean_square(bias).sum()
+        return float(np.sqrt(self.mean_square(noise).sum() + max(bias_square, 0)))
+
+
+class Secants:
+    """Recent steps and the changes of score over them, which correct a `Curvature` (L-BFGS)."""
+
+    def __init__(self):
+        self.pairs: list[tuple[Vectors, Vectors]] = []
+
+    def add(self, step: Vectors, fall: Vectors) -> None:
+        if step @ fall > 1e-4 * np.linalg.norm(step) * np.linalg.norm(fall):
+            self.pairs = [*self.pairs[1 - _MEMORY :], (step, fall)]
+
+    def solve(self, score: Vectors, curvature: Curvature, damping: float) -> Vectors:
+        pairs = [(step, fall + damping * step) for step, fall in self.pairs]
+        shares = []
+        for step, fall in reversed(pairs):
+            shares.append(step @ score / (step @ fall))
+            score = score - shares[-1] * fall
+        result = curvature.solve(score, damping)
+        for (step, fall), share in zip(pairs, reversed(shares)):
+            result = result + (share - fall @ result / (step @ fall)) * step
+        return result

@@ -1,0 +1,185 @@
+"""`fit`: maximum likelihood with nothing to tune."""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optimistix as optx
+from jaxtyping import PRNGKeyArray
+
+from qmix.data.boxes import Boxes
+from qmix.data.merge import thin
+from qmix.ecm.solve import solve
+from qmix.estimation import information
+from qmix.estimation.chart import Chart, Point
+from qmix.estimation.climb import Climb
+from qmix.estimation.progress import Progress
+from qmix.estimation.result import Fit, FitWarning
+from qmix.estimation.sample import Sample
+from qmix.estimation.setup import Setup, set_up
+from qmix.estimation.verdict import judge
+from qmix.families.base import AbstractFamily
+from qmix.families.parameters import Parameters, Values, values_of, with_values
+from qmix.integrate.rows import make_plan
+from qmix.integrate.standard import split_thresholds
+
+_SUBSAMPLE_ROWS = 16_384
+_ECM_ROUNDS, _ECM_STEPS = 20, 30
+
+
+def _seed(key: PRNGKeyArray | int | None) -> int:
+    if key is None or isinstance(key, int | np.integer):
+        return int(key or 0)
+    words = np.asarray(jax.random.key_data(key)).ravel()
+    return int.from_bytes(words.astype(">u4").tobytes())
+
+
+def _weight_scale(weights: np.ndarray) -> float:
+    """Shares that sum to 1 would look like one row to every rule that counts information."""
+    if not len(weights) or weights.min() >= 1:
+        return 1.0
+    return max(1.0, max(len(weights), 1000) / float(weights.sum()))
+
+
+def _run_ecm(setup: Setup, solver: optx.AbstractFixedPointSolver, seed: int, progress: Progress) -> Values:
+    """ECM in short compiled runs, so that Ctrl-C stops it and the plan keeps up."""
+    data, key = setup.data, jax.random.key(seed % 2**32)
+    model = with_values(setup.template, setup.starts[0])
+    held = setup.held | {"scatter": setup.held["scatter"] & ~np.diag(setup.pinned & ~np.diagonal(setup.undetermined["scatter"]))}
+    points = min(max(2**16 // data.rows, 32), 1024)
+    plan = None
+    for round_number in range(_ECM_ROUNDS):
+        if round_number < 3:
+            plan = make_plan(model, data, key=key, points=points)
+        solution = solve(model, data, plan, fixed=held, solver=solver, max_steps=_ECM_STEPS)
+        progress(1.0)
+        progress.passes += int(solution.steps) - 1
+        model = jax.tree.map(np.asarray, solution.model)
+        if solution.converged:
+            break
+    return values_of(model)
+
+
+def _first_points(chart: Chart, accuracy: float, seed: int, progress: Progress) -> list[Point]:
+    """The starts, improved on a subsample if the sample is large."""
+    setup = chart.setup
+    starts = [chart.point(values) for values in setup.starts]
+    rows = max(_SUBSAMPLE_ROWS, 40 * chart.size)
+    if setup.data.rows < 4 * rows:
+        return starts
+    sample = Sample(thin(setup.data, rows), chart, starts[-1], seed + 1, progress)
+    summit = Climb(sample, starts, max(accuracy, 0.5), []).run(max_passes=12, refine=False)
+    is_ordinary = summit.singular is None and not summit.limits.any()
+    return [summit.point] if is_ordinary else starts
+
+
+def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool | None) -> Fit:
+    data = setup.data
+    rows, scale = float(data.weights.sum()), _weight_scale(data.weights)
+    setup.data = data.replace(weights=data.weights * scale)
+    chart, trace = Chart(setup), []
+
+    def describe(point: Point, log_likelihood: float, **outcome: Any) -> Fit:
+        values = point.reported()
+        return Fit(
+            model=with_values(setup.template.family, values),
+            thresholds=split_thresholds(values.get("thresholds"), data.cuts),
+            coef=values.get("coef", np.zeros((0, data.dim))),
+            log_likelihood=log_likelihood / scale,
+            trace=np.array(trace) / scale,
+            rows=rows,
+            parameter_count=chart.free_count,
+            names=data.names,
+            covariate_names=data.covariate_names,
+            levels=data.levels,
+            **outcome,
+        )
+
+    if not data.rows:
+        return describe(
+            chart.point(setup.starts[0]),
+            0.0,
+            log_likelihood_error=0.0,
+            integration_error=0.0,
+            status="not_identified",
+            notes=setup.faults,
+            steps=0,
+        )
+    with contextlib.closing(Progress(show, trace)) as progress:
+        if solver is not None and not setup.hopeless:
+            setup.starts = [_run_ecm(setup, solver, seed, progress)]
+        starts = _first_points(chart, accuracy, seed, progress)
+        sample = Sample(setup.data, chart, starts[-1], seed, progress)
+        climb = Climb(sample, starts, accuracy, trace)
+        summit = climb.run(max_passes=0) if setup.hopeless else climb.run()
+        steps = progress.passes
+        flat = np.zeros((0, chart.size)) if setup.hopeless else information.flat_directions(sample, summit)
+    status, notes = ("not_identified", setup.faults) if setup.hopeless else judge(summit, flat, accuracy)
+
+    def measure() -> information.Uncertainty:
+        with jax.enable_x64(True):
+            return information.measure(sample, summit, flat, scale)
+
+    return describe(
+        summit.point,
+        summit.log_likelihood,
+        log_likelihood_error=summit.reading.log_likelihood_error / scale,
+        integration_error=summit.integration_error,
+        status=status,
+        notes=notes + setup.notes,
+        steps=steps,
+        measure=None if setup.hopeless else functools.cache(measure),
+        is_quick=setup.hopeless or information.is_quick(sample),
+    )
+
+
+def fit(
+    family: type[AbstractFamily] | AbstractFamily | Parameters,
+    data: Boxes,
+    *,
+    fixed: Mapping[str, Any] | Sequence[str] | None = None,
+    covariates: Any = None,
+    structure: None = None,
+    accuracy: float = 0.1,
+    solver: optx.AbstractFixedPointSolver | None = None,
+    key: PRNGKeyArray | int | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Fits a family to boxes by maximum likelihood.
+
+    Args:
+        family: A family's class, or an instance to start from.
+        data: `Boxes`, `Ordinal`, or what `from_frame` and `read` return.
+        fixed: Values to hold, as in `{"loc": 0.0, "df": 3}`. NaN leaves an entry free. With an
+            instance to start from, a list of names holds its values.
+        covariates: Shape (rows, count), without an intercept. A row's location is then
+            `loc + covariates @ coef`.
+        structure: Reserved for structured scatter. Must be None.
+        accuracy: The largest root mean square distance to the exact maximum, in standard errors.
+        solver: `Squarem()` or `PlainIteration()` climbs by ECM first. The default, scoring steps
+            alone, reaches the same maximum sooner.
+        key: Shifts the integration points. The same key gives the same answer.
+        progress: Whether to show a bar. By default, on a terminal once the fit has taken 2 s.
+
+    Raises:
+        ValueError: If the input cannot be fitted. The message names the row or column.
+    """
+    if not isinstance(data, Boxes):
+        raise ValueError("The data must be qmix.Boxes. For exact values use Boxes.exact(x).")
+    if structure is not None:
+        raise ValueError("Only a full scatter is supported: structure must be None.")
+    if not (accuracy > 0 and math.isfinite(accuracy)):
+        raise ValueError(f"accuracy must be a positive number of standard errors, not {accuracy}.")
+    if covariates is not None:
+        data = data.with_covariates(covariates)
+    seed = _seed(key)
+    with jax.enable_x64(True):
+        result = _estimate(set_up(family, data, fixed), accuracy, solver, seed, progress)
+    if not result.converged:
+        warnings.warn(f"The fit's status is {result.status}. {result.notes[0]}", FitWarning, 2)
+    return result

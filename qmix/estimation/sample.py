@@ -1,0 +1,181 @@
+"""Passes over the rows: batches, their plans, and the points that each chunk gets."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from qmix.data.boxes import Boxes
+from qmix.estimation.chart import Chart, Point
+from qmix.estimation.sweep import (
+    BLOCK,
+    CHUNKS,
+    LANES,
+    Options,
+    Sums,
+    Whitening,
+    plan_batch,
+    score_batch,
+)
+
+_SHAPE_SLOTS = 3
+"""Every mixture is scored as if it had this many shapes and a skew, to share one program."""
+_DENSE_SIZE = 1500
+_MAX_BLOCKS = 2**15
+_BIAS_LEFT = 0.3
+"""The share of the removed bias that is counted as remaining. See benchmarks/accuracy.py."""
+
+
+@dataclasses.dataclass
+class Reading:
+    """What one pass found at a point. Scores are whitened there."""
+
+    point: Point
+    log_likelihood: float
+    log_likelihood_error: float
+    score: Float[np.ndarray, " size"]
+    noise: Float[np.ndarray, "lanes size"]
+    bias: Float[np.ndarray, "lanes size"]
+    """Independent parts of the score's noise, and of the bias that may remain in it."""
+    information: np.ndarray | None
+    """The outer product of the rows' scores, or its diagonal if there are many parameters."""
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.log_likelihood) and np.isfinite(self.score).all())
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _batches(data: Boxes) -> Iterator[Boxes]:
+    """Shape (CHUNKS, LANES, ...), padded with weightless copies of the last row."""
+    # Names and labels are static, and would make each data set compile its own program.
+    levels = tuple(None if labels is None else tuple(range(len(labels))) for labels in data.levels)
+    data = data.replace(names=None, covariate_names=None, levels=levels)
+    for start in range(0, data.rows, CHUNKS * LANES):
+        index = start + np.arange(CHUNKS * LANES).reshape(CHUNKS, LANES)
+        batch = data.take(np.minimum(index, data.rows - 1))
+        yield jax.device_put(batch.replace(weights=batch.weights * (index < data.rows)))
+
+
+class Sample:
+    """Merged rows on the device, with the plan and the points that they are integrated with."""
+
+    def __init__(self, data: Boxes, chart: Chart, start: Point, seed: int, on_pass: Callable):
+        self.chart, self.on_pass = chart, on_pass
+        self.rows, self.weight = data.rows, float(data.weights.sum())
+        self.weight_norm = float(np.linalg.norm(data.weights))
+        self.needs_plan = data.kind == "cells"
+        self.is_simulated = self.needs_plan and data.dim > 1
+        self.batches = list(_batches(data))
+        self.plans: list[Any] = [None] * len(self.batches)
+        self.seeds = np.random.default_rng(seed).integers(2**32, size=(len(self.batches), 2), dtype=np.uint32)
+        starts = np.arange(0, data.rows, LANES)
+        # A row's error counts by its weight, so heavy rows get more points.
+        share = (np.add.reduceat(data.weights**2, starts) / np.diff(starts, append=data.rows)) ** 0.35
+        self._share = share / share.min()
+        self.level = 1.0
+
+        narrowest = np.diagonal(start.standard.law.chol).min()
+        single = self.is_simulated and narrowest > 0.01 and self.weight < 1e9
+        uneven = data.is_exact.any() or data.is_missing.mean() > 0.1
+        reorder = self.is_simulated and bool(uneven or narrowest < 0.35 or data.rows <= 1024)
+        self.options = Options(np.float32 if single else np.float64, reorder, chart.size <= _DENSE_SIZE)
+
+    def blocks(self, level: float) -> np.ndarray:
+        """The blocks of points in each of a row's two integrals, for each chunk."""
+        wanted = 2 ** np.round(np.log2(level * self._share)) if self.is_simulated else 0 * self._share
+        return np.clip(wanted, 1, _MAX_BLOCKS).astype(np.int32)
+
+    def work(self, level: float | None = None) -> float:
+        """Rows times points times columns in one pass. Each takes about 20 ns on a CPU core."""
+        points = 2 * BLOCK if self.needs_plan or self.chart.setup.shape_chart.shapes else 1
+        return float(self.blocks(level or self.level).sum()) * points * LANES * self.chart.dim
+
+    @property
+    def rounding(self) -> float:
+        """About how far rounding moves the log-likelihood."""
+        return 30 * float(np.finfo(self.options.dtype).eps) * self.chart.dim * self.weight_norm
+
+    def _map(self, function: Callable[[int], Any]) -> Iterator[Any]:
+        """One thread a core: XLA does not spread these small kernels over cores itself."""
+
+        def run(index: int) -> Any:
+            with jax.enable_x64(True):
+                return jax.block_until_ready(function(index))
+
+        yield run(0)  # compiles, once
+        rest = range(1, len(self.batches))
+        if min(_core_count(), len(rest)) < 2:
+            yield from map(run, rest)
+            return
+        pool = ThreadPoolExecutor(_core_count())
+        try:
+            yield from pool.map(run, rest)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _standard(self, point: Point) -> Any:
+        standard = point.standard
+        if standard.law.skew is None and standard.law.mixing.quadrature_nodes > 1:
+            standard = standard._replace(law=standard.law._replace(skew=np.zeros(self.chart.dim)))
+        return standard
+
+    @functools.cached_property
+    def _in_use(self) -> np.ndarray:
+        """Marks the chunks of each batch that hold rows."""
+        return (np.arange(len(self.batches) * CHUNKS) < len(self._share)).reshape(-1, CHUNKS)
+
+    def plan(self, point: Point) -> None:
+        if self.needs_plan:
+            standard, counts = self._standard(point), self._in_use.sum(1)
+            self.plans = list(
+                self._map(lambda i: plan_batch(standard, self.batches[i], counts[i], self.options))
+            )
+
+    def read(self, point: Point, with_information: bool = False) -> Reading:
+        chart, standard = self.chart, self._standard(point)
+        shapes = len(point.shape)
+        slots = max(shapes, _SHAPE_SLOTS) if len(point.shape_jacobian) else 0
+        jacobian = np.zeros((len(point.shape_jacobian), slots))
+        jacobian[:, :shapes] = point.shape_jacobian
+        whitening = Whitening(chart.design_root, jacobian, chart.threshold_root)  # pyright: ignore
+        blocks = np.zeros(self._in_use.shape, np.int32)
+        blocks[self._in_use] = self.blocks(self.level)
+
+        def score(i: int) -> Sums:
+            batch = (self.batches[i], self.plans[i], blocks[i], self.seeds[i])
+            return score_batch(standard, whitening, *batch, with_information, self.options)
+
+        totals: list[Any] = [0.0] * len(Sums._fields)
+        for done, sums in enumerate(self._map(score), 1):
+            for k in range(len(totals) - (not with_information)):
+                totals[k] += np.asarray(sums[k], np.float64)
+            self.on_pass(done / len(self.batches))
+        log_likelihood, estimate, noise, bias, information = totals
+
+        unused_skew = chart.dim * (standard.law.skew is not point.standard.law.skew)
+        live = np.arange(chart.size)
+        live[chart.linear.stop :] += unused_skew
+        live[chart.at["shape"].stop :] += slots - shapes
+        if with_information:
+            information = information[np.ix_(live, live)] if self.options.dense else information[live]
+            information = (information + information.T) / 2
+        bias = _BIAS_LEFT * bias
+        return Reading(
+            point,
+            float(log_likelihood.sum()),
+            float(np.sqrt((noise[0] ** 2).sum() + bias[0].sum() ** 2)),
+            estimate[1 + live].sum(1),
+            noise[1 + live].T,
+            bias[1 + live].T,
+            information if with_information else None,
+        )

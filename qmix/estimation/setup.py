@@ -1,0 +1,275 @@
+"""From the arguments of `fit` to merged rows, a start, and the parameters that are held."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from qmix.data.boxes import Boxes, kind_of
+from qmix.data.merge import merge_rows, thin
+from qmix.ecm.constraints import (
+    Held,
+    check_known,
+    free_origins,
+    free_scales,
+    mixing_scale_is_free,
+    ordinal_columns,
+    parse_fixed,
+    pin_scales,
+)
+from qmix.ecm.shapes import ShapeChart
+from qmix.estimation import identify
+from qmix.estimation.start import (
+    gaussian_start,
+    make_definite,
+    marginal_thresholds,
+    representative,
+)
+from qmix.families.base import AbstractFamily, field_names
+from qmix.families.parameters import Parameters, Values, family_of, values_of, with_values
+from qmix.families.shape import shapes_of
+from qmix.integrate.standard import (
+    check_dim,
+    check_match,
+    latent_bounds,
+    split_thresholds,
+    threshold_places,
+)
+
+MAX_PARAMETERS = 12_000
+_START_ROWS = 20_000
+
+
+@dataclasses.dataclass
+class Setup:
+    """One estimation problem.
+
+    Attributes:
+        template: A model of the right types and shapes, with the held values.
+        data: Merged rows, in float64.
+        held: What is not estimated, because of the user or because the data cannot tell.
+        undetermined: The part of `held` that the data ought to have told, but cannot.
+        pinned, pivot: The columns kept at scatter 1, and the point that each scales about.
+        floating: Ordinal columns, whose location is 0 by convention.
+        starts: The user's start, if any, and the automatic one.
+        faults: Notes that make the status "not_identified".
+        hopeless: Whether there is nothing to climb.
+    """
+
+    template: Parameters
+    data: Boxes
+    held: Held
+    undetermined: Held
+    shape_chart: ShapeChart
+    pinned: np.ndarray
+    pivot: np.ndarray
+    floating: np.ndarray
+    starts: list[Values]
+    notes: list[str]
+    faults: list[str]
+    hopeless: bool
+
+
+def _as_float64(tree: Any) -> Any:
+    return jax.tree.map(lambda a: np.asarray(a, None if a.dtype == bool else np.float64), tree)
+
+
+def _template(family: Any, data: Boxes) -> Parameters:
+    """The user's model, or a neutral one of the user's class, with every part that data need."""
+    given = family if isinstance(family, Parameters) else None
+    family = family_of(family)
+    if isinstance(family, type) and issubclass(family, AbstractFamily):
+        fields = {"loc": np.zeros(data.dim), "scatter": np.eye(data.dim), "skew": np.zeros(data.dim)}
+        fields |= {name: shape.start for name, shape in shapes_of(family).items()}
+        family = family(**{name: fields[name] for name in field_names(family) if name in fields})
+    elif not isinstance(family, AbstractFamily):
+        raise ValueError(f"family must be a family such as qmix.StudentT, not {family!r}.")
+    elif family.loc.shape != (data.dim,):
+        raise ValueError(f"The start's loc has shape {family.loc.shape}, for {data.dim} columns.")
+    if given is not None:
+        check_match(given.standardized(), data)
+        return _as_float64(given)
+    coef = None if data.covariates is None else np.zeros((data.covariates.shape[1], data.dim))
+    cuts = marginal_thresholds(data) if any(data.cuts) else None
+    return Parameters(_as_float64(family), coef, split_thresholds(cuts, data.cuts))
+
+
+def _hold(fixed: Any, template: Parameters, is_instance: bool) -> tuple[Values, Held]:
+    """The template's values with the fixed ones put in, and where those are. NaN stays free."""
+    values = values_of(template)
+    if not isinstance(fixed, Mapping):
+        held = parse_fixed(fixed, values)
+        if fixed and not is_instance:
+            raise ValueError("With a family's class, fixed must give values, as in {'df': 3}.")
+        return values, held
+    check_known(fixed, values)
+    masks = {}
+    for name, given in fixed.items():
+        shape = values[name].shape
+        try:
+            if name == "thresholds" and isinstance(given, list | tuple):
+                given = np.concatenate([np.ravel(part) for part in given])
+            given = np.asarray(given, float)
+            if name == "scatter" and given.ndim < 2:
+                given = np.diag(np.broadcast_to(given, shape[:1]))
+            given = np.broadcast_to(given, shape)
+        except (TypeError, ValueError):
+            raise ValueError(f"fixed[{name!r}] must be numbers of shape {shape}.") from None
+        if name == "scatter":
+            given = np.where(np.isnan(given), given.T, given)
+        if np.isinf(given).any():
+            raise ValueError(f"fixed[{name!r}] must be finite.")
+        masks[name] = ~np.isnan(given)
+        values[name] = np.where(masks[name], given, values[name])
+    held = parse_fixed(masks, values)
+    if (np.diagonal(values["scatter"]) <= 0).any():
+        raise ValueError("fixed['scatter'] must have a positive diagonal.")
+    return values, held
+
+
+def _with_held(start: Values, values: Values, held: Held) -> Values:
+    """Puts the held values into a start, and keeps it a valid model."""
+    merged = {name: np.where(held[name], values[name], start[name]) for name in values}
+    free, diagonal = ~held["scatter"], np.eye(len(held["loc"]), dtype=bool)
+    size = np.sqrt(np.diagonal(merged["scatter"]) / np.diagonal(start["scatter"]))
+    scatter = np.where(free, start["scatter"] * size * size[:, None], merged["scatter"])
+    for _ in range(200):
+        size = np.sqrt(np.diagonal(scatter))
+        lowest = np.linalg.eigvalsh(scatter / size / size[:, None])[0]
+        if lowest > (1e-3 if (~free & ~diagonal).any() and free.any() else 0) or not free.any():
+            break
+        scatter = np.where(free, make_definite(scatter, 0.1) * np.where(diagonal, 1.2, 1), scatter)
+    return merged | {"scatter": scatter}
+
+
+def _ordered_thresholds(start: Values, values: Values, held: Held, cuts: tuple[int, ...]) -> Values:
+    """Moves the start's thresholds, in order, to pass through the held ones."""
+    if "thresholds" not in values or not held["thresholds"].any():
+        return start
+    columns = threshold_places(cuts)[0]
+    moved = {name: start[name].copy() for name in ("loc", "thresholds")}
+    for j in np.unique(columns[held["thresholds"]]):
+        own, known = columns == j, (columns == j) & held["thresholds"]
+        if (np.diff(values["thresholds"][known]) <= 0).any():
+            raise ValueError(f"The fixed thresholds of column {j} must be increasing.")
+        shift = values["thresholds"][known] - start["thresholds"][known]
+        moved["thresholds"][own] += np.interp(start["thresholds"][own], start["thresholds"][known], shift)
+        moved["loc"][j] += shift.mean()
+    return start | moved
+
+
+def _automatic_start(data: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool) -> Values:
+    ordinal = ordinal_columns(data)
+    start = dict(values)
+    if any(data.cuts):
+        start["thresholds"] = marginal_thresholds(data)
+    sample = thin(data, _START_ROWS)
+    lower, upper, _ = latent_bounds(sample, start.get("thresholds"))
+    mean = np.where(held["loc"] & (data.covariates is None), values["loc"], np.nan)
+    deviation = np.where(np.diagonal(held["scatter"]), np.sqrt(np.diagonal(values["scatter"])), np.nan)
+    mean, deviation = np.where(ordinal, 0, mean), np.where(ordinal | pinned, 1, deviation)
+    return start | gaussian_start(sample, lower, upper, mean, deviation, robust)
+
+
+def _leave_out(data: Boxes, columns: np.ndarray) -> Boxes:
+    return merge_rows(
+        data.replace(
+            lower=np.where(columns, -np.inf, data.lower),
+            upper=np.where(columns, np.inf, data.upper),
+            width=np.where(columns, np.inf, data.width),
+            is_exact=data.is_exact & ~columns,
+        )
+    )
+
+
+def _column_masks(values: Values, columns: np.ndarray, cuts: tuple[int, ...]) -> Held:
+    """Marks every parameter that belongs to some columns."""
+    masks = Held({name: np.zeros(value.shape, bool) for name, value in values.items()})
+    for name in {"loc", "coef", "skew"} & set(values):
+        masks[name] |= columns
+    masks["scatter"] |= columns | columns[:, None]
+    if "thresholds" in values:
+        masks["thresholds"] |= columns[threshold_places(cuts)[0]]
+    return masks
+
+
+def _drop_unused_levels(data: Boxes) -> Boxes:
+    """Levels that occur only in rows of weight 0 get no threshold."""
+    if not any(data.cuts):
+        return data
+    lower, levels = data.lower.copy(), list(data.levels)
+    for j in np.flatnonzero(data.cuts):
+        seen = np.isfinite(lower[:, j])
+        used, lower[seen, j] = np.unique(lower[seen, j], return_inverse=True)
+        levels[j] = tuple(data.levels[j][int(index)] for index in used)  # pyright: ignore
+    upper = np.where(ordinal_columns(data) & np.isfinite(lower), lower + 1, data.upper)
+    return data.replace(lower=lower, upper=upper, levels=tuple(levels))
+
+
+def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
+    if data.lower.ndim != 2:
+        raise ValueError(f"The data must have shape (rows, dim), not {data.lower.shape}.")
+    check_dim(data.dim)
+    data = _as_float64(data)
+    if not data.weights.any():
+        raise ValueError("There are no rows to fit: every weight is 0.")
+    data = _drop_unused_levels(merge_rows(data))
+    template = _template(family, data)
+    if (count := sum(np.size(v) for v in values_of(template).values()) - data.dim**2 // 2) > MAX_PARAMETERS:
+        raise ValueError(f"The model has about {count} parameters; the limit is {MAX_PARAMETERS}.")
+    is_instance = not isinstance(family, type)
+    values, held = _hold(fixed, template, is_instance)
+    shapes = shapes_of(template.family)
+    redundant = bool(mixing_scale_is_free(values, held, shapes))
+
+    empty, faults = identify.empty_columns(data, values, held)
+    undetermined = _column_masks(values, empty, data.cuts)
+    placeholders = {name: np.zeros_like(value) for name, value in values.items()}
+    placeholders |= {"scatter": np.eye(data.dim), "thresholds": values.get("thresholds")}
+    if empty.any():
+        shared = data.lower.max(0, initial=-np.inf), data.upper.min(0, initial=np.inf)
+        placeholders["loc"] = np.where(ordinal_columns(data), 0, representative(*shared))
+        data = _leave_out(data, empty)
+    if data.rows and "coef" in values:
+        aliased, collinear = identify.collinear_covariates(data, held)
+        undetermined["coef"] |= aliased[:, None]
+        faults += collinear
+    undetermined = Held({name: undetermined[name] & ~held[name] for name in values})
+    values = {name: np.where(undetermined[name], placeholders[name], values[name]) for name in values}
+    held = Held({name: held[name] | undetermined[name] for name in values})
+    too_few = identify.too_few_rows(data, held) if data.rows else []
+    faults += too_few or identify.unseen_pairs(data, held)
+
+    floating = free_origins(held, data) & ~held["loc"]
+    pinned, pivot, starts = np.zeros(data.dim, bool), values["loc"], [values]
+    if data.rows:
+        data = data.replace(kind=kind_of(data.is_exact, data.is_missing))
+        pinned, pivot = free_scales(values, held, data)
+        start = _automatic_start(data, values, held, pinned, robust=bool(shapes))
+        if too_few:
+            start["scatter"] = make_definite(start["scatter"], 0.1)
+        start = _ordered_thresholds(start, values, held, data.cuts)
+        starts = [values, start] if is_instance else [start]
+    starts = [_with_held(pin_scales(s, pinned, pivot, data.cuts), values, held) for s in starts]
+    family = dataclasses.replace(
+        template.family, **{name: starts[-1][name] for name in field_names(template.family)}
+    )  # its constructor checks the fixed values
+    template = with_values(Parameters(family, template.coef, template.thresholds), starts[-1])
+
+    notes = []
+    if (cut_once := pinned & ~ordinal_columns(data)).any():
+        notes.append(
+            f"One threshold cannot tell the scale of {identify.list_columns(data.names, np.flatnonzero(cut_once))}, "
+            "so the scatter there is pinned to 1."
+        )
+    if redundant:
+        notes.append("The scale of z is arbitrary, and is set so that E z = 1.")
+    chart = ShapeChart.of(type(family), held, redundant)
+    held["scatter"] = held["scatter"] | np.diag(pinned)
+    pinned = pinned | np.diagonal(undetermined["scatter"])
+    hopeless = bool(too_few) or not data.rows
+    return Setup(
+        template, data, held, undetermined, chart, pinned, pivot, floating, starts, notes, faults, hopeless
+    )

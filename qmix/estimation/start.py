@@ -1,0 +1,197 @@
+"""A start for the climb: each column's own Gaussian fit, and correlations from pairs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+from qmix.data.boxes import Boxes
+from qmix.special.normal import LOG_SQRT_2PI
+
+Vector = Float[np.ndarray, " _"]
+Matrix = Float[np.ndarray, "_ _"]
+
+_HERMITE_TERMS = 12
+_TAIL_SHARE = 0.1
+
+
+class _Cells(NamedTuple):
+    """The distinct cells of all columns, end to end."""
+
+    lower: Vector
+    upper: Vector
+    weight: Vector
+    column: np.ndarray
+
+    def column_means(self, values: np.ndarray, dim: int) -> Vector:
+        total = np.bincount(self.column, self.weight, dim)
+        return np.bincount(self.column, self.weight * values, dim) / np.maximum(total, 1e-300)
+
+
+def representative(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """A finite point of each cell: its middle, or its one end, or 0."""
+    low = np.where(np.isinf(lower), np.where(np.isinf(upper), 0, upper), lower)
+    return (low + np.where(np.isinf(upper), low, upper)) / 2
+
+
+def _distinct_cells(
+    lower: Matrix, upper: Matrix, weights: Vector, robust: bool
+) -> tuple[_Cells, np.ndarray]:
+    """The cells, and each entry's index among them."""
+    parts, index, count = [], np.empty(lower.shape[::-1], np.intp), 0
+    for j, (low, high) in enumerate(zip(lower.T.copy(), upper.T.copy())):
+        low_rank, high_rank = (np.searchsorted(np.unique(side), side) for side in (low, high))
+        keys = low_rank * (high_rank.max() + 1) + high_rank
+        kinds = np.unique(keys)
+        which = np.searchsorted(kinds, keys)
+        example = np.empty(len(kinds), np.intp)
+        example[which] = np.arange(len(which))
+        low, high = low[example], high[example]
+        weight = np.bincount(which, weights) * (np.isfinite(low) | np.isfinite(high))
+        if robust and weight.any():
+            # Censor the tails, so that outliers do not set the scale of a heavy-tailed law.
+            shares = [_TAIL_SHARE, 1 - _TAIL_SHARE]
+            points = representative(low, high)
+            least, most = np.quantile(points, shares, weights=weight, method="inverted_cdf")
+            if least < most:
+                below, above = high < least, low > most
+                low = np.where(below, -np.inf, np.where(above, most, low))
+                high = np.where(above, np.inf, np.where(below, least, high))
+        parts.append((low, high, weight, np.full(len(low), j)))
+        index[j], count = which + count, count + len(low)
+    return _Cells(*map(np.concatenate, zip(*parts))), index.T
+
+
+def _hermite_means(cells: _Cells, mean: Vector, deviation: Vector, terms: int) -> list[Vector]:
+    """E[He_k(y) | cell] for k = 1..terms, where y is the standardised value."""
+    a, b = (
+        np.clip((bound - mean[cells.column]) / deviation[cells.column], -1e3, 1e3)
+        for bound in (cells.lower, cells.upper)
+    )
+    narrow = b - a < 1e-4
+    middle = (a + b) / 2
+    b = np.where(narrow, a + 1, b)
+    flip = middle > 0
+    log_top = special.log_ndtr(np.where(flip, -a, b))
+    log_mass = log_top + np.log(-np.expm1(special.log_ndtr(np.where(flip, -b, a)) - log_top))
+    points = np.stack([a, b, middle])
+    edge = np.exp(-(points[:2] ** 2) / 2 - LOG_SQRT_2PI - log_mass)
+    previous, current, means = np.ones_like(points), points, []
+    for k in range(1, terms + 1):
+        means.append(np.where(narrow, current[2], previous[0] * edge[0] - previous[1] * edge[1]))
+        previous, current = current, points * current - k * previous
+    return means
+
+
+def _margins(cells: _Cells, held_mean: Vector, held_deviation: Vector) -> tuple[Vector, Vector]:
+    """Each column's Gaussian fit, by scoring. NaN marks a value that is not held."""
+    dim = len(held_mean)
+    free_mean, free_deviation = np.isnan(held_mean), np.isnan(held_deviation)
+    points = representative(cells.lower, cells.upper)
+    mean = np.where(free_mean, cells.column_means(points, dim), held_mean)
+    deviation = np.sqrt(cells.column_means((points - mean[cells.column]) ** 2, dim))
+    deviation = np.where(free_deviation, np.where(deviation > 0, deviation, 1), held_deviation)
+    for _ in range(25):
+        first, second = _hermite_means(cells, mean, deviation, 2)
+        by_mean = first * free_mean[cells.column]
+        by_scale = second * free_deviation[cells.column] / math.sqrt(2)
+        g, h, a, b, c = (
+            cells.column_means(v, dim)
+            for v in (by_mean, by_scale, by_mean**2, by_scale**2, by_mean * by_scale)
+        )
+        # Cells hold no more information than exact values, whatever outliers suggest.
+        c = c / np.sqrt(np.maximum(a, 1) * np.maximum(b, 1))
+        a, b = np.minimum(a, 1) + 0.01, np.minimum(b, 1) + 0.01
+        move = np.clip(np.stack([b * g - c * h, a * h - c * g]) / (a * b - c * c), -1, 1)
+        mean = mean + move[0] * deviation
+        deviation = deviation * np.exp(move[1] / math.sqrt(2))
+        if np.abs(move).max() < 1e-3:
+            break
+    return mean, deviation
+
+
+def _correlation(products: Matrix, series: Matrix) -> Matrix:
+    """Solves products = sum_k rho^k series[k] series[k]' for each pair, by bisection."""
+    coefficients = series[:, :, None] * series[:, None]
+    rho = np.zeros_like(products)
+    for step in 0.5 ** np.arange(1, 41 if not series[1:].any() else 15):
+        value = np.zeros_like(rho)
+        for coefficient in coefficients[::-1]:
+            value = (value + coefficient) * rho
+        rho = rho + step * np.sign(products - value)
+    np.fill_diagonal(rho, 1)
+    return rho
+
+
+def make_definite(matrix: Matrix, floor: float) -> Matrix:
+    """Raises the eigenvalues of the matrix's correlation to about `floor`, keeping its diagonal."""
+    size = np.sqrt(np.diagonal(matrix))
+    values, vectors = np.linalg.eigh(matrix / size / size[:, None])
+    unit = (vectors * np.maximum(values, floor)) @ vectors.T
+    size = size / np.sqrt(np.diagonal(unit))
+    return (unit + unit.T) / 2 * (size * size[:, None])
+
+
+def gaussian_start(
+    data: Boxes, lower: Matrix, upper: Matrix, held_mean: Vector, held_deviation: Vector, robust: bool
+) -> dict[str, np.ndarray]:
+    """loc, scatter and coef for latent bounds `lower` and `upper`.
+
+    The covariance of two entries' conditional means is a power series in their correlation
+    (Mehler's formula), which undoes the attenuation that quantizing causes.
+    """
+    dim, weights = data.dim, data.weights / data.weights.sum()
+    cells, index = _distinct_cells(lower, upper, weights, robust)
+    mean, deviation = _margins(cells, held_mean, held_deviation)
+    hermite = _hermite_means(cells, mean, deviation, _HERMITE_TERMS)
+    expected = hermite[0]
+    series = np.array(
+        [
+            cells.column_means(expected * term, dim) / math.sqrt(math.factorial(k))
+            for k, term in enumerate(hermite, 1)
+        ]
+    )
+    kept = series[0] = np.maximum(series[0], 1e-3)
+    exact_share = cells.column_means(cells.lower == cells.upper, dim)
+    lost = np.where(exact_share > 1 - 1e-9, 0, np.clip(1 - kept, 1e-6, 1))
+    # Where little is lost the higher terms are small, and their estimates are mostly outliers.
+    higher = np.maximum((series[1:] ** 2).sum(0), 1e-300)
+    series[1:] *= np.where(lost < 0.03, 0, np.sqrt(np.minimum(kept * lost / higher, 1)))
+    series[0] = np.where(lost < 0.03, np.sqrt(kept * (1 - lost)), kept)
+
+    scores, seen = expected[index], cells.weight[index] > 0
+    together = 1.0 if seen.all() else np.maximum((seen.T * weights) @ seen, 1e-300)
+    correlation = _correlation((scores.T * weights) @ scores / together, series)
+    start = {"loc": mean}
+    if data.covariates is not None:
+        center = weights @ data.covariates
+        size = np.sqrt(weights @ (data.covariates - center) ** 2)
+        size = np.where(size > 0, size, 1)
+        design = (data.covariates - center) / size
+        gram = (design.T * weights) @ design
+        cross = (design.T * weights) @ scores / np.maximum(weights @ seen, 1e-300) / series[0]
+        coef = np.linalg.lstsq(gram, cross, rcond=1e-12)[0]
+        room = 1 - np.maximum(0.2 * lost, 1e-10)
+        coef *= np.sqrt(room / np.maximum((coef * cross).sum(0), room))
+        correlation = correlation - coef.T @ gram @ coef
+        start["coef"] = coef * deviation / size[:, None]
+        start["loc"] = mean - center @ start["coef"]
+    floor = max(0.1 * lost.mean() + 0.1 * (1 - seen.mean()), 1e-10)
+    start["scatter"] = make_definite(correlation, floor) * (deviation * deviation[:, None])
+    return start
+
+
+def level_shares(data: Boxes, column: int) -> Vector:
+    """The share of each level of an ordinal column, with a little added to every level."""
+    level = data.lower[:, column]
+    seen = np.isfinite(level)
+    counts = np.bincount(level[seen].astype(int), data.weights[seen], data.cuts[column] + 1)
+    counts = counts + 1e-9 * max(counts.sum(), 1e-300)
+    return counts / counts.sum()
+
+
+def marginal_thresholds(data: Boxes) -> Vector:
+    columns = np.flatnonzero(data.cuts)
+    return np.concatenate([special.ndtri(np.cumsum(level_shares(data, j))[:-1]) for j in columns])

@@ -1,0 +1,168 @@
+"""The two compiled programs of `fit`: planning a batch of rows, and scoring it.
+
+Their shapes depend on neither the number of rows nor the number of points, and one program serves
+all five mixture families. So raising the points, or fitting other data, compiles nothing.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from qmix.data.boxes import Boxes
+from qmix.ecm.expectation import threshold_scores
+from qmix.integrate.cubature import Effort
+from qmix.integrate.lattice import scramble
+from qmix.integrate.law import RowScores
+from qmix.integrate.plan import RowPlan, plan_rows
+from qmix.integrate.rows import full_precision, row_scores
+from qmix.integrate.standard import Standard, cast, to_cells
+from qmix.special.sums import combine
+
+LANES = 128
+"""Rows in a chunk."""
+CHUNKS = 16
+"""Chunks in a batch."""
+BLOCK = 8
+"""Points in a block of walks."""
+
+
+class Options(NamedTuple):
+    dtype: Any
+    reorder: bool
+    dense: bool
+    """Whether the information is a full matrix, or only its diagonal."""
+
+
+class Whitening(NamedTuple):
+    """What takes a row's scores to the chart's coordinates."""
+
+    design: Float[Array, "regressors regressors"]
+    shape: Float[Array, "leaves shapes"]
+    thresholds: Float[Array, "thresholds thresholds"]
+
+
+class Sums(NamedTuple):
+    """Weighted sums over rows, kept apart by lane so that their scatter can be measured.
+
+    Each row is integrated twice, with independent shifts. The estimate pools the two and removes
+    the leading bias of the logarithm, by the jackknife. Half their difference is its noise. The
+    first entry of each is for the log-likelihood, and the rest are for its scores.
+    """
+
+    log_likelihood: Float[Array, " lanes"]
+    estimate: Float[Array, "entries lanes"]
+    noise: Float[Array, "entries lanes"]
+    bias: Float[Array, "entries lanes"]
+    information: Float[Array, "..."]
+    """The sum of products of the two scores, which the noise does not inflate."""
+
+
+def _compiled(function: Callable) -> Callable:
+    options = {"xla_cpu_prefer_vector_width": 512}
+    return jax.jit(function, static_argnames="options", compiler_options=options)
+
+
+def _chunk(batch: Any, index: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], batch)
+
+
+def _over_chunks(count: Array, visit: Callable[[Array], Any], merge: Callable, lead: tuple) -> Any:
+    visit = jax.jit(visit)  # traced once, for its shapes and for the loop
+    zeros = jax.tree.map(lambda s: jnp.zeros(lead + s.shape, s.dtype), visit.eval_shape(count))
+
+    def step(index: Array, state: Any) -> Any:
+        return jax.tree.map(functools.partial(merge, index), state, visit(index))
+
+    return lax.fori_loop(jnp.zeros_like(count), count, step, zeros)
+
+
+@_compiled
+def plan_batch(standard: Standard, batch: Boxes, count: Int[Array, ""], options: Options) -> RowPlan:
+    law = cast(standard.law, options.dtype)
+
+    def visit(index: Array) -> RowPlan:
+        cells = to_cells(standard, _chunk(batch, index), options.dtype)[0]
+        return plan_rows(law, cells, None, reorder=options.reorder)
+
+    return _over_chunks(count, visit, lambda index, old, new: old.at[index].set(new), (CHUNKS,))
+
+
+def _flatten(
+    scores: RowScores, design: Array, level: Array, whitening: Whitening, cuts: tuple, skewed: bool
+) -> Float[Array, "entries rows"]:
+    dim, rows = scores.loc.shape
+    i, j = np.tril_indices(dim)
+    factor = np.where(i == j, math.sqrt(2), 2).astype(scores.loc.dtype)[:, None]
+    parts = [scores.log_mass[None], (design[:, None] * scores.loc).reshape(-1, rows)]
+    parts += [scores.skew] if skewed else []
+    parts.append(scores.scatter.reshape(-1, rows)[i * dim + j] * factor)
+    if len(scores.mixing):
+        parts.append(combine(whitening.shape[:, :, None], scores.mixing[:, None]))
+    if any(cuts):
+        parts.append(whitening.thresholds @ threshold_scores(scores, level, cuts))
+    return jnp.concatenate(parts)
+
+
+@_compiled
+def score_batch(
+    standard: Standard,
+    whitening: Whitening,
+    batch: Boxes,
+    plan: RowPlan | None,
+    blocks: Int[Array, " chunks"],
+    seed: UInt32[Array, " 2"],
+    with_information: Array,
+    options: Options,
+) -> Sums:
+    """Scores the leading chunks of a batch, those whose count of `blocks` is not 0."""
+    dtype, dim = options.dtype, batch.dim
+    law = cast(standard.law, dtype)
+    simulated = batch.kind == "cells" and dim > 1
+
+    def visit(index: Array) -> Sums:
+        chunk, row_plan = _chunk((batch, plan), index)
+        cells, log_jacobian = to_cells(standard, chunk, dtype)
+        design = jnp.ones((1, LANES))
+        if chunk.covariates is not None:
+            design = whitening.design @ jnp.concatenate([design, chunk.covariates.T])
+        inputs = (cells, row_plan, design.astype(dtype), chunk.lower.T)
+        if simulated:
+            inputs = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], -1), inputs)
+        cells, row_plan, design, level = inputs
+        if simulated:
+            counter = jnp.arange((dim + 1) * 2 * LANES, dtype=jnp.uint32) * CHUNKS
+            shifts = scramble(counter + index.astype(jnp.uint32), seed).reshape(dim + 1, -1)
+            row_plan = row_plan._replace(shifts=shifts)
+        scores = row_scores(law, cells, row_plan, Effort(BLOCK, blocks[index]), batch.kind)
+        flat = _flatten(scores, design, level, cast(whitening, dtype), batch.cuts, law.skew is not None)
+
+        weight = chunk.weights.astype(dtype)
+        a, b = flat[:, :LANES], flat[:, -LANES:]
+        gap = (b[0] - a[0]) / 2
+        log_cosh = jnp.log1p(2 * jnp.sinh(jnp.minimum(jnp.abs(gap), 30) / 2) ** 2)
+        noise = weight * (b - a) / 2
+        bias = (jnp.tanh(gap) * noise).at[0].set(weight * log_cosh)
+        middle = (a[0].astype(float) + b[0].astype(float)) / 2
+
+        def products() -> Array:
+            weighted = a[1:] * weight
+            return weighted @ b[1:].T if options.dense else (weighted * b[1:]).sum(1)
+
+        shape = (len(a) - 1,) * (1 + options.dense)
+        return Sums(
+            chunk.weights * (middle + 2 * log_cosh + log_jacobian),
+            weight * (a + b) / 2 + 2 * bias,
+            noise,
+            bias,
+            lax.cond(with_information, products, lambda: jnp.zeros(shape, dtype)),
+        )
+
+    with full_precision():
+        return _over_chunks((blocks > 0).sum(), visit, lambda _, old, new: old + new, ())

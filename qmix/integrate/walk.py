@@ -1,0 +1,110 @@
+"""The box integral by separation of variables, and its adjoint.
+
+With x = z skew + sqrt(z) C y, coordinate y_j given the earlier ones is a truncated normal. A walk
+draws them in turn, and its weight is the product of the intervals' masses. Scores differentiate
+through the draws, so they are exact derivatives of the simulated log mass.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from qmix.integrate.law import Cells
+from qmix.special.gig import largest_exponent
+from qmix.special.normal import Draw, Slopes, far, truncated_draw
+from qmix.special.sums import combine
+
+Points = Float[Array, "points rows"]
+Paths = Float[Array, "dim points rows"]
+
+
+class Axes(NamedTuple):
+    """The coordinates in walking order: their cells, and C = diagonal (I + below)."""
+
+    cells: Cells
+    skew: Float[Array, "dim #rows"] | None
+    below: Float[Array, "dim dim #rows"]
+    diagonal: Float[Array, "dim #rows"]
+
+
+class Walk(NamedTuple):
+    log_weight: Points
+    draws: Paths
+    log_mass_slopes: Slopes
+    value_slopes: Slopes
+    inverse_root: Points
+    """1 / sqrt(z)."""
+
+
+class Adjoint(NamedTuple):
+    """Derivatives of the weighted log weights of a walk."""
+
+    whitened_mean: Paths
+    log_diagonal: Paths
+    shift: Paths
+    upper: Paths
+
+
+def standard_interval(
+    cells: Cells, skew: Array | None, deviation: Array, mean: Array, inverse_root: Array
+) -> tuple[Array, Array, Array]:
+    """Finite bounds and the width of y_j, whose conditional `mean` is in its own units."""
+    limit = far(mean)
+    unit = 1 / deviation
+    if skew is not None:
+        mean = mean + skew * unit / inverse_root
+
+    def rescale(value: Array, origin: Array | float, infinite: float) -> Array:
+        is_open = jnp.isinf(value)
+        scaled = jnp.where(is_open, 0, value) * unit * inverse_root - origin
+        return jnp.where(is_open, infinite, jnp.clip(scaled, -limit, limit))
+
+    width = jnp.maximum(rescale(cells.width, 0.0, limit), jnp.finfo(mean.dtype).tiny)
+    return rescale(cells.lower, mean, -limit), rescale(cells.upper, mean, limit), width
+
+
+def draw_coordinate(
+    cells: Cells, skew: Array | None, deviation: Array, mean: Array, inverse_root: Array, u: Array
+) -> Draw:
+    interval = standard_interval(cells, skew, deviation, mean, inverse_root)
+    return truncated_draw(*interval, cells.exact, u)
+
+
+def walk(axes: Axes, tilt: Float[Array, "dim rows"], u: Paths, log_z: Points) -> Walk:
+    """Draws y_j from a normal with mean `tilt`, truncated to its interval, for each j in turn."""
+    limit = largest_exponent(log_z)
+    inverse_root = jnp.exp(-jnp.clip(log_z, -limit, limit) / 2)
+
+    def step(state: tuple[Paths, Points], inputs: tuple) -> tuple[tuple, tuple[Slopes, Slopes]]:
+        draws, log_weight = state
+        position, (cells, skew, below, diagonal), tilt, u = inputs
+        mean = combine(below[:, None], draws) + tilt
+        draw = draw_coordinate(cells, skew, diagonal, mean, inverse_root, u)
+        log_weight = log_weight + draw.log_mass - tilt * (draw.value + tilt / 2)
+        draws = draws.at[position].set(draw.value + tilt)
+        return (draws, log_weight), (draw.log_mass_slopes, draw.value_slopes)
+
+    start = (jnp.zeros_like(u), jnp.zeros_like(u[0]))
+    (draws, log_weight), slopes = lax.scan(step, start, (jnp.arange(len(u)), axes, tilt, u))
+    return Walk(log_weight, draws, *slopes, inverse_root)
+
+
+def pull_back(axes: Axes, tilt: Float[Array, "dim rows"], path: Walk, weight: Points) -> Adjoint:
+    """Runs a walk backwards, for the derivatives of sum(weight * log_weight)."""
+
+    def step(shifts: Paths, inputs: tuple) -> tuple[Paths, tuple[Paths, ...]]:
+        position, column, tilt, draw, mass, value = inputs
+        by_draw = -combine(column[:, None], shifts)
+        by_offset = by_draw - tilt * weight
+        shift, scale, upper = (weight * m + by_offset * v for m, v in zip(mass, value))
+        outputs = (by_draw - shift, by_draw * draw - scale - tilt * shift, upper)
+        return shifts.at[position].set(shift), outputs
+
+    columns = axes.below.swapaxes(0, 1)
+    inputs = (jnp.arange(len(tilt)), columns, tilt, path.draws, *path[2:4])
+    shifts, (mean, diagonal, upper) = lax.scan(
+        step, jnp.zeros_like(path.draws), inputs, reverse=True
+    )
+    return Adjoint(mean, diagonal, shifts, upper)

@@ -1,0 +1,40 @@
+"""Short sums of products over a leading axis, in the form that each device runs fastest."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+def _reduced(left: Array, right: Array) -> Array:
+    return (left * right).sum(0)
+
+
+def _written_out(left: Array, right: Array) -> Array:
+    """XLA's CPU reductions are not vectorised; a sum of slices is, and runs ten times faster."""
+    total = left[0] * right[0]
+    for index in range(1, len(left)):
+        total = total + left[index] * right[index]
+    return total
+
+
+def _stored(left: Array, right: Array) -> Array:
+    """Behind a branch the sum is computed once, and not again inside each of its uses."""
+    shape = jnp.broadcast_shapes(left.shape[1:], right.shape[1:])
+
+    def never(left: Array, right: Array) -> Array:
+        return jnp.zeros(shape, jnp.result_type(left, right))
+
+    return lax.cond(lax.optimization_barrier(jnp.array(True)), _written_out, never, left, right)
+
+
+@jax.custom_jvp
+def combine(left: Array, right: Array) -> Array:
+    """Sums left * right over the first axis, broadcasting the others."""
+    return lax.platform_dependent(left, right, cpu=_stored, default=_reduced)
+
+
+@combine.defjvp
+def _combine_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (left, right), (left_dot, right_dot) = primals, tangents
+    return combine(left, right), _reduced(left_dot, right) + _reduced(left, right_dot)
