@@ -1,9 +1,15 @@
+from . import plot as plot
+from . import sklearn as sklearn
 from .data.boxes import Boxes as Boxes
+from .data.files import read as read
+from .data.frames import from_frame as from_frame
 from .data.ordinal import Ordinal as Ordinal
 from .data.quantizer import Quantizer as Quantizer
 from .ecm.solve import Solution as Solution
 from .ecm.solve import solve as solve
 from .ecm.step import ecm_step as ecm_step
+from .estimation.compare import Comparison as Comparison
+from .estimation.compare import compare as compare
 from .estimation.fit import fit as fit
 from .estimation.result import Fit as Fit
 from .estimation.result import FitWarning as FitWarning

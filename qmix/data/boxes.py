@@ -179,3 +179,12 @@ class Boxes(eqx.Module):
             names=self.names and tuple(self.names[j] for j in columns),
             levels=tuple(self.levels[j] for j in columns),
         )
+
+
+def checked_data(data: Any, covariates: Any = None) -> Boxes:
+    """One table of boxes, with covariates attached if there are any."""
+    if not isinstance(data, Boxes):
+        raise ValueError("The data must be qmix.Boxes. For exact values use Boxes.exact(x).")
+    if data.lower.ndim != 2:
+        raise ValueError(f"The data must have shape (rows, dim), not {data.lower.shape}.")
+    return data if covariates is None else data.with_covariates(covariates)

@@ -37,6 +37,11 @@ def check_known(names: Iterable[str], known: Iterable[str]) -> None:
         )
 
 
+def check_structure(structure: None) -> None:
+    if structure is not None:
+        raise ValueError("Only a full scatter is supported: structure must be None.")
+
+
 def parse_fixed(fixed: Fixed, values: Values) -> Held:
     """From names, or from a mask for each of some names."""
     if not isinstance(fixed, Mapping):

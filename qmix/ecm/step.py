@@ -12,6 +12,7 @@ from qmix.data.boxes import Boxes
 from qmix.ecm.constraints import (
     Fixed,
     Held,
+    check_structure,
     free_origins,
     free_scales,
     mixing_scale_is_free,
@@ -44,8 +45,7 @@ def pose(
     model: AnyModel, data: Boxes, fixed: Fixed, unit_scale: Any, structure: None
 ) -> tuple[Problem, Numbers]:
     """The problem with the origin moved to the model's location, and that origin."""
-    if structure is not None:
-        raise ValueError("Only a full scatter is supported: structure must be None.")
+    check_structure(structure)
     dtype = enter(model, data)[1].chol.dtype
     values = values_of(model)
     if values["loc"].ndim != 1:

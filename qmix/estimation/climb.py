@@ -15,8 +15,9 @@ MAX_PASSES = 300
 _LEAST_WORK = 3e5
 """A pass this small costs less than the Python around it."""
 _CHEAP_WORK = 2e6
-_SPARE_WORK = 1.2e7
-"""What a pass may cost to make a small problem far more accurate than was asked."""
+_SPARE_WORK = 2.5e7
+_LIKELIHOOD_GOALS = ((0.001, 6e6), (0.005, 6e6), (0.02, _SPARE_WORK))
+"""Errors in the log-likelihood, and what a pass may cost to reach each without being asked."""
 _ERROR_EXPONENT = 0.65
 """Errors fall about as this power of the points."""
 _LARGEST_RADIUS = 4.0
@@ -66,8 +67,9 @@ def weakest_axis(point: Point) -> tuple[float, np.ndarray, Vectors]:
 class Climb:
     """One ascent on one sample. `run` does it."""
 
-    def __init__(self, sample: Sample, starts: list[Point], accuracy: float, trace: list[float]):
+    def __init__(self, sample: Sample, starts: list[Point], accuracy: float, trace: list[float], likelihood_accuracy: float = math.inf):
         self.sample, self.chart, self.accuracy, self.trace = sample, sample.chart, accuracy, trace
+        self.likelihood_accuracy = likelihood_accuracy
         self.passes = 0
         self.radius = 1.0
         self.limits = np.zeros(len(starts[0].shape), int)
@@ -199,21 +201,21 @@ class Climb:
         if not sample.is_simulated:
             return level
 
-        def level_for(excess: float) -> float:
-            doublings = math.log2(max(excess, 1)) / _ERROR_EXPONENT
-            return level * 2 ** math.ceil(min(doublings, 20))
+        def level_for(excess: float, exponent: float) -> float:
+            return level * 2 ** math.ceil(min(math.log2(max(excess, 1)) / exponent, 20))
 
-        wanted = level_for(error / (0.85 * self.accuracy))
-        excess = max(error / (0.15 * self.accuracy), self.here.log_likelihood_error / 0.015)
-        generous = level_for(excess)
-        if sample.work(generous) <= 4 * _SPARE_WORK:
-            while generous > level and sample.work(generous) > _SPARE_WORK:
-                generous /= 2
-            wanted = max(wanted, generous)
-        if self.curvature.unresolved and sample.work(4 * level) <= 4 * _SPARE_WORK:
+        wanted = level_for(error / (0.85 * self.accuracy), _ERROR_EXPONENT)
+        uncertainty = self.here.log_likelihood_error
+        wanted = max(wanted, level_for(uncertainty / self.likelihood_accuracy, _ERROR_EXPONENT))
+        # Small problems converge faster, and get a log-likelihood good to the printed digits.
+        for goal, affordable in _LIKELIHOOD_GOALS:
+            excess = max(error / (0.15 * self.accuracy), uncertainty / goal)
+            if sample.work(generous := level_for(excess, 1)) <= affordable:
+                wanted = max(wanted, generous)
+        if self.curvature.unresolved and sample.work(4 * level) <= 2 * _SPARE_WORK:
             wanted = max(wanted, 4 * level)
         most = max(2e8, 1024 * sample.rows * self.chart.dim) * max(0.1 / self.accuracy, 1) ** 1.5
-        wanted = min(wanted, 16 * level)
+        wanted = min(wanted, 64 * level if sample.work(64 * level) <= _SPARE_WORK else 16 * level)
         while wanted > level and sample.work(wanted) > most:
             wanted /= 2
         return wanted if sample.work(wanted) > sample.work() else level
@@ -222,7 +224,7 @@ class Climb:
         sample = self.sample
         sample.level = level
         # An order for each row costs about as much as `dim` more points, and a second compilation.
-        reorder = sample.options.reorder or (level >= 4 and sample.work() > 2 * _SPARE_WORK)
+        reorder = sample.options.reorder or (level >= 4 and sample.work() > _SPARE_WORK)
         replan = reorder != sample.options.reorder or level >= 4
         sample.options = sample.options._replace(reorder=reorder)
         point = self.here.point

@@ -1,7 +1,6 @@
 """`fit`: maximum likelihood with nothing to tune."""
 
 import contextlib
-import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,12 +11,14 @@ import numpy as np
 import optimistix as optx
 from jaxtyping import PRNGKeyArray
 
-from qmix.data.boxes import Boxes
+from qmix.data.boxes import Boxes, checked_data
 from qmix.data.merge import thin
+from qmix.ecm.constraints import check_structure
 from qmix.ecm.solve import solve
 from qmix.estimation import information
 from qmix.estimation.chart import Chart, Point
 from qmix.estimation.climb import Climb
+from qmix.estimation.host import host_numerics
 from qmix.estimation.progress import Progress
 from qmix.estimation.result import Fit, FitWarning
 from qmix.estimation.sample import Sample
@@ -78,7 +79,7 @@ def _first_points(chart: Chart, accuracy: float, seed: int, progress: Progress) 
     return [summit.point] if is_ordinary else starts
 
 
-def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool | None) -> Fit:
+def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool | None, likelihood_accuracy: float) -> Fit:
     data = setup.data
     rows, scale = float(data.weights.sum()), _weight_scale(data.weights)
     setup.data = data.replace(weights=data.weights * scale)
@@ -115,14 +116,14 @@ def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool 
             setup.starts = [_run_ecm(setup, solver, seed, progress)]
         starts = _first_points(chart, accuracy, seed, progress)
         sample = Sample(setup.data, chart, starts[-1], seed, progress)
-        climb = Climb(sample, starts, accuracy, trace)
+        climb = Climb(sample, starts, accuracy, trace, likelihood_accuracy)
         summit = climb.run(max_passes=0) if setup.hopeless else climb.run()
         steps = progress.passes
         flat = np.zeros((0, chart.size)) if setup.hopeless else information.flat_directions(sample, summit)
     status, notes = ("not_identified", setup.faults) if setup.hopeless else judge(summit, flat, accuracy)
 
     def measure() -> information.Uncertainty:
-        with jax.enable_x64(True):
+        with host_numerics(data.dim):
             return information.measure(sample, summit, flat, scale)
 
     return describe(
@@ -133,9 +134,31 @@ def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool 
         status=status,
         notes=notes + setup.notes,
         steps=steps,
-        measure=None if setup.hopeless else functools.cache(measure),
+        uncertainty=None if setup.hopeless else measure,
         is_quick=setup.hopeless or information.is_quick(sample),
     )
+
+
+def estimate(
+    family: Any,
+    data: Boxes,
+    *,
+    fixed: Any = None,
+    covariates: Any = None,
+    accuracy: float = 0.1,
+    solver: optx.AbstractFixedPointSolver | None = None,
+    key: PRNGKeyArray | int | None = None,
+    progress: bool | None = None,
+    likelihood_accuracy: float = math.inf,
+) -> Fit:
+    """`fit` without its warning, and with a goal for the log-likelihood's error."""
+    data = checked_data(data, covariates)
+    if not (accuracy > 0 and math.isfinite(accuracy)):
+        raise ValueError(f"accuracy must be a positive number of standard errors, not {accuracy}.")
+    seed = _seed(key)
+    with host_numerics(data.dim):
+        setup = set_up(family, data, fixed)
+        return _estimate(setup, accuracy, solver, seed, progress, likelihood_accuracy)
 
 
 def fit(
@@ -169,17 +192,10 @@ def fit(
     Raises:
         ValueError: If the input cannot be fitted. The message names the row or column.
     """
-    if not isinstance(data, Boxes):
-        raise ValueError("The data must be qmix.Boxes. For exact values use Boxes.exact(x).")
-    if structure is not None:
-        raise ValueError("Only a full scatter is supported: structure must be None.")
-    if not (accuracy > 0 and math.isfinite(accuracy)):
-        raise ValueError(f"accuracy must be a positive number of standard errors, not {accuracy}.")
-    if covariates is not None:
-        data = data.with_covariates(covariates)
-    seed = _seed(key)
-    with jax.enable_x64(True):
-        result = _estimate(set_up(family, data, fixed), accuracy, solver, seed, progress)
+    check_structure(structure)
+    result = estimate(
+        family, data, fixed=fixed, covariates=covariates, accuracy=accuracy, solver=solver, key=key, progress=progress
+    )
     if not result.converged:
         warnings.warn(f"The fit's status is {result.status}. {result.notes[0]}", FitWarning, 2)
     return result

@@ -1,7 +1,258 @@
+"""What `fit` returns."""
+
+import contextlib
 import dataclasses
-class FitWarning(UserWarning): pass
+import math
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from qmix import storage
+from qmix.data.boxes import Boxes, checked_data
+from qmix.estimation import predict, report
+from qmix.estimation.information import Uncertainty
+from qmix.estimation.intervals import confidence_intervals
+from qmix.estimation.setup import as_float64
+from qmix.estimation.verdict import Status
+from qmix.families.base import AbstractFamily, field_names
+from qmix.families.names import find_family, name_of
+from qmix.families.parameters import Parameters, Values, values_of
+from qmix.families.shape import shapes_of
+from qmix.integrate.rows import as_key
+from qmix.integrate.standard import split_thresholds
+
+_PLAIN_FIELDS = (
+    "status",
+    "notes",
+    "log_likelihood",
+    "log_likelihood_error",
+    "integration_error",
+    "steps",
+    "rows",
+    "parameter_count",
+)
+
+
+class FitWarning(UserWarning):
+    """A fit's status is not "converged"."""
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Fit:
-    def __init__(self,**k): self.__dict__.update(k)
+    """A maximum likelihood fit. Its arrays are NumPy float64.
+
+    Attributes:
+        model: The fitted family.
+        thresholds: An array for each column, empty unless the column is ordinal.
+        coef: Shape (covariates, dim).
+        log_likelihood: Summed over rows.
+        log_likelihood_error: Its integration error, bias and noise together.
+        integration_error: The root mean square distance to the exact maximum, in standard errors.
+        status: "converged", "boundary", "not_identified" or "max_steps".
+        notes: What was pinned, and which columns are at fault.
+        steps: Passes over the data.
+        trace: The log-likelihood after each accepted step.
+        rows: The total weight of the rows that hold an observation.
+        parameter_count: How many parameters were estimated.
+        names, covariate_names, levels: As in the data.
+    """
+
+    model: Any
+    thresholds: list[np.ndarray]
+    coef: Float[np.ndarray, "covariates dim"]
+    log_likelihood: float
+    log_likelihood_error: float
+    integration_error: float
+    status: Status
+    notes: list[str]
+    steps: int
+    trace: np.ndarray
+    rows: float
+    parameter_count: int
+    names: tuple[str, ...] | None
+    covariate_names: tuple[str, ...] | None
+    levels: tuple[tuple | None, ...]
+    uncertainty: Uncertainty | Callable[[], Uncertainty] | None = None
+    is_quick: bool = True
+
     @property
-    def converged(self): return self.status=='converged'
-def load(): pass
+    def converged(self) -> bool:
+        return self.status == "converged"
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.parameter_count - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        return self.parameter_count * math.log(max(self.rows, 1)) - 2 * self.log_likelihood
+
+    @property
+    def parameters(self) -> Parameters:
+        """The model with its coefficients and thresholds, for the pure layer."""
+        return Parameters(self.model, self.coef, self.thresholds)
+
+    def _values(self) -> Values:
+        return values_of(self.parameters) | {"correlation": self.model.correlation}
+
+    def _by_name(self, values: Values, trailing: tuple[int, ...] = ()) -> SimpleNamespace:
+        cuts = [len(column) for column in self.thresholds]
+        absent = {"coef": np.zeros(self.coef.shape + trailing)}
+        thresholds = split_thresholds(values.get("thresholds"), cuts)
+        return SimpleNamespace(**absent | values | {"thresholds": thresholds})
+
+    @property
+    def estimates(self) -> SimpleNamespace:
+        """Every estimate, under the same names as `stderr`."""
+        return self._by_name(self._values())
+
+    @property
+    def has_stderr(self) -> bool:
+        return self.uncertainty is not None
+
+    @property
+    def has_quick_stderr(self) -> bool:
+        return isinstance(self.uncertainty, Uncertainty) or (self.has_stderr and self.is_quick)
+
+    def _measured(self) -> Uncertainty:
+        if callable(self.uncertainty):
+            self.uncertainty = self.uncertainty()  # which also lets go of the data
+        if self.uncertainty is not None:
+            return self.uncertainty
+        if not self.is_quick:
+            raise ValueError("This fit was saved without its standard errors. Read .stderr before .save.")
+        unknown = {name: np.full(np.shape(value), np.nan) for name, value in self._values().items()}
+        return Uncertainty(unknown, unknown, [], None)
+
+    @property
+    def stderr(self) -> SimpleNamespace:
+        """Standard errors from the observed information, computed on first use.
+
+        They go by the model's field names, and `correlation`, `thresholds` and `coef`. A held
+        parameter has 0, and one on a boundary or not identified has NaN.
+        """
+        return self._by_name(self._measured().stderr)
+
+    @property
+    def sandwich_stderr(self) -> SimpleNamespace:
+        """Standard errors that hold even if the family is wrong (Huber and White)."""
+        return self._by_name(self._measured().sandwich)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The estimated parameters, in the order of `parameter_covariance`."""
+        return self._measured().names
+
+    @property
+    def parameter_covariance(self) -> Float[np.ndarray, "parameters parameters"]:
+        """The covariance of the estimates, from the observed information."""
+        covariance = self._measured().covariance
+        if covariance is None:
+            raise ValueError("The covariance is kept only for fits of up to 2,000 parameters that were climbed.")
+        return covariance
+
+    def confidence_intervals(self, level: float = 0.95, *, sandwich: bool = False) -> SimpleNamespace:
+        """Limits along a last axis of length 2, within each parameter's range."""
+        errors = self._measured().sandwich if sandwich else self._measured().stderr
+        limits = confidence_intervals(self._values(), errors, shapes_of(self.model), level)
+        return self._by_name(limits, (2,))
+
+    @contextlib.contextmanager
+    def _applied_to(self, data: Boxes, covariates: Any) -> Iterator[Boxes]:
+        data = as_float64(checked_data(data, covariates))
+        with jax.enable_x64(True):
+            yield predict.conform(data, self.names, self.covariate_names, self.levels)
+
+    def log_mass(self, data: Boxes, *, covariates: Any = None) -> Float[np.ndarray, " rows"]:
+        """Each row's log-likelihood under the fit, unweighted."""
+        with self._applied_to(data, covariates) as rows:
+            return predict.log_masses(self.parameters, rows, as_key(0), predict.default_points(rows))
+
+    def score(self, data: Boxes, *, covariates: Any = None) -> float:
+        """The log-likelihood of other data: the weighted sum of `log_mass`."""
+        return float(self.log_mass(data, covariates=covariates) @ np.asarray(data.weights))
+
+    def impute(self, data: Boxes, *, covariates: Any = None) -> predict.Imputation:
+        """The mean and standard deviation of every entry's latent value, given its row."""
+        with self._applied_to(data, covariates) as rows:
+            return predict.impute(self.parameters, rows, as_key(0), predict.default_points(rows) // 4)
+
+    def level_probabilities(self, data: Boxes, *, covariates: Any = None) -> dict[str | int, np.ndarray]:
+        """For each ordinal column, by name or index, shape (rows, levels). A seen level has 1."""
+        with self._applied_to(data, covariates) as rows:
+            points = predict.default_points(rows) // 4
+            return predict.level_probabilities(self.parameters, rows, as_key(0), points)
+
+    def draw(
+        self, data: Boxes, key: PRNGKeyArray | int, n: int = 1, *, covariates: Any = None
+    ) -> Float[np.ndarray, "n rows dim"]:
+        """n independent sets of latent values inside the boxes, at the fitted parameters."""
+        if n < 1:
+            raise ValueError(f"n must be at least 1, not {n}.")
+        with self._applied_to(data, covariates) as rows:
+            return predict.draw(self.parameters, rows, as_key(key), n)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes under their own names, ready for JSON. NaN is None."""
+        described = [*field_names(self.model), "mean", "covariance", "correlation"]
+        model = {name: getattr(self.model, name) for name in described}
+        others = ("converged", "aic", "bic", "names", "covariate_names", "levels", "thresholds", "coef", "trace")
+        return storage.plain(
+            {"model": {"family": name_of(type(self.model))} | model}
+            | {name: getattr(self, name) for name in (*_PLAIN_FIELDS, *others)}
+            | {"stderr": vars(self.stderr) if self.has_quick_stderr else None}
+        )
+
+    def save(self, path: storage.FilePath) -> None:
+        """Writes versioned JSON, with the standard errors if they are known or quick to compute."""
+        content = self.to_dict()
+        uncertainty = vars(self._measured()) if self.has_quick_stderr else None
+        storage.save(path, "fit", content | {"uncertainty": uncertainty, "is_quick": self.is_quick})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles hold the standard errors, as saved files do, and never the data."""
+        return vars(self) | {"uncertainty": self._measured() if self.has_quick_stderr else None}
+
+    def __repr__(self) -> str:
+        return report.as_text(report.fit_report(self))
+
+    def _repr_html_(self) -> str:
+        return report.as_html(report.fit_report(self))
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.array(values, float)  # None becomes NaN
+
+
+def _rebuild(record: dict[str, Any], family: type[AbstractFamily]) -> Fit:
+    model = family(**{name: _floats(record["model"][name]) for name in field_names(family)})
+    uncertainty = None
+    if saved := record["uncertainty"]:
+        stderr, sandwich = ({k: _floats(v) for k, v in saved[kind].items()} for kind in ("stderr", "sandwich"))
+        covariance = None if saved["covariance"] is None else _floats(saved["covariance"])
+        uncertainty = Uncertainty(stderr, sandwich, saved["names"], covariance)
+    return Fit(
+        model=model,
+        thresholds=[_floats(column) for column in record["thresholds"]],
+        coef=_floats(record["coef"]).reshape(-1, model.dim),
+        trace=_floats(record["trace"]),
+        names=record["names"] and tuple(record["names"]),
+        covariate_names=record["covariate_names"] and tuple(record["covariate_names"]),
+        levels=tuple(None if labels is None else tuple(labels) for labels in record["levels"]),
+        uncertainty=uncertainty,
+        is_quick=record["is_quick"],
+        **{name: record[name] for name in _PLAIN_FIELDS},
+    )
+
+
+def load(path: storage.FilePath, *, family: type[AbstractFamily] | None = None) -> Fit:
+    """Reads a fit that `Fit.save` wrote. For a family of your own, define it first or pass it."""
+    record = storage.load(path, "fit")
+    try:
+        return _rebuild(record, family or find_family(record["model"]["family"]))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None

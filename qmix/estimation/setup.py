@@ -72,7 +72,7 @@ class Setup:
     hopeless: bool
 
 
-def _as_float64(tree: Any) -> Any:
+def as_float64(tree: Any) -> Any:
     return jax.tree.map(lambda a: np.asarray(a, None if a.dtype == bool else np.float64), tree)
 
 
@@ -90,10 +90,10 @@ def _template(family: Any, data: Boxes) -> Parameters:
         raise ValueError(f"The start's loc has shape {family.loc.shape}, for {data.dim} columns.")
     if given is not None:
         check_match(given.standardized(), data)
-        return _as_float64(given)
+        return as_float64(given)
     coef = None if data.covariates is None else np.zeros((data.covariates.shape[1], data.dim))
     cuts = marginal_thresholds(data) if any(data.cuts) else None
-    return Parameters(_as_float64(family), coef, split_thresholds(cuts, data.cuts))
+    return Parameters(as_float64(family), coef, split_thresholds(cuts, data.cuts))
 
 
 def _hold(fixed: Any, template: Parameters, is_instance: bool) -> tuple[Values, Held]:
@@ -209,10 +209,8 @@ def _drop_unused_levels(data: Boxes) -> Boxes:
 
 
 def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
-    if data.lower.ndim != 2:
-        raise ValueError(f"The data must have shape (rows, dim), not {data.lower.shape}.")
     check_dim(data.dim)
-    data = _as_float64(data)
+    data = as_float64(data)
     if not data.weights.any():
         raise ValueError("There are no rows to fit: every weight is 0.")
     data = _drop_unused_levels(merge_rows(data))

@@ -23,3 +23,15 @@ def family_named(name: str) -> type[AbstractFamily]:
 
 def name_of(family: type[AbstractFamily]) -> str:
     return next((name for name, known in FAMILIES.items() if known is family), family.__name__)
+
+
+def find_family(name: str) -> type[AbstractFamily]:
+    """The inverse of `name_of`. It looks only among classes already defined, and imports nothing."""
+    if name in FAMILIES:
+        return FAMILIES[name]
+    classes = AbstractFamily.__subclasses__()
+    for family in classes:
+        classes.extend(family.__subclasses__())
+    if found := [family for family in classes if family.__name__ == name]:
+        return found[-1]
+    raise ValueError(f"The family {name!r} is not defined. Import it, or pass it as family=.")

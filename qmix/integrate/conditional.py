@@ -1,16 +1,18 @@
-"""What a row's box says about its latent value: moments, and draws."""
+"""What a row's box says about its latent value: moments, probabilities and draws."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
 from qmix.integrate.cubature import Block, Effort, average, outer_sum, prepare
 from qmix.integrate.factor import Frame
+from qmix.integrate.lattice import uniforms
 from qmix.integrate.law import Cells, Law
-from qmix.integrate.plan import RowPlan
-from qmix.integrate.walk import Axes, Paths, Walk, standard_interval
+from qmix.integrate.plan import RowPlan, follow_prior
+from qmix.integrate.walk import Axes, Paths, Walk, standard_interval, walk
 from qmix.special.normal import truncated_moments
 from qmix.special.sums import combine
 
@@ -95,3 +97,36 @@ def box_moments(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> Moment
         jnp.where(of_z > 1, z, jnp.nan),
         inverse_z,
     )
+
+
+def missing_distribution(
+    law: Law, cells: Cells, plan: RowPlan, edges: Float[Array, "edges dim rows"], effort: Effort
+) -> Float[Array, "edges dim rows"]:
+    """P(x < edge | box) for the missing entries, which are normal given the draws of the others."""
+    frame, axes = prepare(law, cells, plan)
+    missing, edges = axes.cells.missing, jax.vmap(frame.arrange)(edges)
+    variance = (frame.factor**2 * missing).sum(1)
+    deviation = jnp.sqrt(jnp.where(missing, variance, 1))[:, None]
+
+    def summarise(block: Block) -> Array:
+        inverse_root = block.path.inverse_root
+        mean = _values(frame, axes, jnp.where(missing[:, None], 0, block.path.draws), inverse_root)
+        return (block.weight * ndtr((edges[:, :, None] - mean) * inverse_root / deviation)).sum(2)
+
+    return jax.vmap(frame.restore)(average(law, axes, plan, effort, summarise)[1])
+
+
+def box_draw(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> Float[Array, "dim rows"]:
+    """One draw of x in each box: one of a block of walks, chosen by weight.
+
+    The plan's last shift is the uniform that makes the choice.
+    """
+    frame, axes = prepare(law, cells, plan)
+    assert plan.shifts is not None
+    mixing_u, u = uniforms(jnp.zeros((), int), effort.size, plan.shifts[:-1], law.chol.dtype, True)
+    log_z, log_weight = law.mixing.nodes(mixing_u, follow_prior(law.mixing, plan.posterior), False)
+    path = walk(axes, plan.tilt, u, log_z)
+    shares = jnp.cumsum(jax.nn.softmax(log_weight + path.log_weight, axis=0), axis=0)
+    chosen = (shares[:-1] < plan.shifts[-1] * 2.0**-32).sum(0, keepdims=True)
+    draws = jnp.take_along_axis(path.draws, chosen[None], 1)
+    return frame.restore(_values(frame, axes, draws, jnp.take_along_axis(path.inverse_root, chosen, 0))[:, 0])

@@ -34,7 +34,7 @@ class Block(NamedTuple):
     mixing_u: Points
 
 
-def _mixing_nodes(mixing: Mixing, u: Array, posterior: Array, dim: int) -> tuple[Array, Array]:
+def mixing_nodes(mixing: Mixing, u: Array, posterior: Array, dim: int) -> tuple[Array, Array]:
     return mixing.nodes(u, follow_prior(mixing, posterior), quadrature=dim == 1)
 
 
@@ -56,7 +56,7 @@ def average(
         else:
             mixed = law.mixing.quadrature_nodes > 1
             mixing_u, u = uniforms(index, effort.size, plan.shifts, top.dtype, mixed)
-        log_z, log_weight = _mixing_nodes(law.mixing, mixing_u, plan.posterior, dim)
+        log_z, log_weight = mixing_nodes(law.mixing, mixing_u, plan.posterior, dim)
         path = walk(axes, plan.tilt, u, log_z)
         log_weight = log_weight + path.log_weight
         top = jnp.maximum(top, lax.stop_gradient(log_weight).max(0))
@@ -102,7 +102,7 @@ def box_scores(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> RowScor
     dim = len(law.chol)
 
     def mixing_score(u: Array, posterior: Array, by_log_z: Array, weight: Array) -> Mixing:
-        _, transpose = jax.vjp(lambda law: _mixing_nodes(law, u, posterior, dim), law.mixing)
+        _, transpose = jax.vjp(lambda law: mixing_nodes(law, u, posterior, dim), law.mixing)
         return transpose((by_log_z, weight))[0]
 
     def summarise(block: Block) -> dict[str, Array]:

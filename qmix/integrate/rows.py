@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from qmix.data.boxes import Boxes, Kind
+from qmix.data.boxes import Boxes, Kind, checked_data
 from qmix.integrate.conditional import Moments, box_moments
 from qmix.integrate.cubature import Effort, box_log_mass, box_scores
 from qmix.integrate.exact import exact_log_mass, exact_scores
@@ -84,17 +84,15 @@ def row_scores(
 
 def enter(model: Model, data: Boxes) -> tuple[Standard, Law, Cells, Array]:
     """Standardises outside any `jit` of ours, which would round NumPy float64 first."""
-    if not isinstance(data, Boxes):
-        raise ValueError("The data must be qmix.Boxes. For exact values use Boxes.exact(x).")
     standard = model.standardized()
-    check_match(standard, data)
+    check_match(standard, checked_data(data))
     dtype = working_dtype(standard, data)
     cells, log_jacobian = to_cells(standard, data, dtype)
     return standard, cast(standard.law, dtype), cells, jnp.asarray(log_jacobian, dtype)
 
 
 @eqx.filter_jit
-def _plan(law: Law, cells: Cells, key: PRNGKeyArray) -> RowPlan:
+def plan_cells(law: Law, cells: Cells, key: PRNGKeyArray) -> RowPlan:
     dim, rows = cells.lower.shape
     shifts = jax.random.bits(key, (dim + 1, rows), jnp.uint32)
     lanes = chunk_shape(rows, dim, 1)[0]
@@ -127,7 +125,7 @@ def make_plan(
         points: For each row. Rounded up to a power of two.
     """
     _, law, cells, _ = enter(model, data)
-    rows = _plan(law, cells, as_key(key)) if data.kind == "cells" else None
+    rows = plan_cells(law, cells, as_key(key)) if data.kind == "cells" else None
     return Plan(rows, _power_of_two(points))
 
 
@@ -140,10 +138,10 @@ def check_plan(plan: Plan, data: Boxes) -> None:
 
 
 @eqx.filter_jit
-def _integrate(kernel: Callable, law: Law, cells: Cells, plan: Plan) -> Any:
+def integrate(kernel: Callable, law: Law, cells: Cells, plan: Plan, *others: Array) -> Any:
     dim, rows = cells.lower.shape
     lanes, effort = chunk_shape(rows, dim, plan.points)
-    return map_rows(lambda *chunk: kernel(law, *chunk, effort), lanes, cells, plan.rows)
+    return map_rows(lambda *chunk: kernel(law, *chunk, effort), lanes, cells, plan.rows, *others)
 
 
 @eqx.filter_jit
@@ -157,7 +155,7 @@ def _given_or_new(
     plan: Plan | None, law: Law, cells: Cells, data: Boxes, key: PRNGKeyArray | None, points: int
 ) -> Plan:
     if plan is None or (plan.rows is None and data.kind != "cells"):
-        return Plan(_plan(law, cells, as_key(key)), _power_of_two(plan.points if plan else points))
+        return Plan(plan_cells(law, cells, as_key(key)), _power_of_two(plan.points if plan else points))
     check_plan(plan, data)
     return plan
 
@@ -169,7 +167,7 @@ def log_mass(
     if data.kind != "cells":
         return log_jacobian + exact_rows(law, cells, data.kind == "gaps")
     plan = _given_or_new(plan, law, cells, data, key, points)
-    integral = _integrate(box_log_mass, law, cells, plan)
+    integral = integrate(box_log_mass, law, cells, plan)
     return jnp.where(cells.missing.all(0), 0, log_jacobian + integral)
 
 
@@ -178,7 +176,7 @@ def moments(
 ) -> Moments:
     standard, law, cells, _ = enter(model, data)
     plan = _given_or_new(plan, law, cells, data, key, points)
-    mean, covariance, z, inverse_z = _integrate(box_moments, law, cells, plan)
+    mean, covariance, z, inverse_z = integrate(box_moments, law, cells, plan)
     scale = jnp.asarray(standard.scale, mean.dtype)
     origin = location(standard, data)
     mean = add_origin(origin, jnp.where(cells.exact, 0, mean).T * scale)

@@ -51,8 +51,6 @@ def check_match(standard: Standard, data: Boxes) -> None:
     def count(values: Numbers | None, axis: int) -> int:
         return 0 if values is None else values.shape[axis]
 
-    if data.lower.ndim != 2:
-        raise ValueError(f"The data must have shape (rows, dim), not {data.lower.shape}.")
     check_dim(data.dim)
     for what, in_model, in_data in (
         ("columns", len(standard.scale), data.dim),

@@ -1,0 +1,23 @@
+"""The numerical settings of the eager layer, which last only as long as a call."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import jax
+from threadpoolctl import ThreadpoolController
+
+_THREADED_DIM = 50
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@contextlib.contextmanager
+def host_numerics(dim: int) -> Iterator[None]:
+    """float64, and one BLAS thread: after each small product, idle ones spin on XLA's cores."""
+    limit = 1 if dim < _THREADED_DIM else None
+    with jax.enable_x64(True), _thread_pools().limit(limits=limit, user_api="blas"):
+        yield
