@@ -16,12 +16,13 @@ _LEAST_WORK = 3e5
 """A pass this small costs less than the Python around it."""
 _CHEAP_WORK = 2e6
 _SPARE_WORK = 2.5e7
-_LIKELIHOOD_GOALS = ((0.001, 6e6), (0.005, 6e6), (0.02, _SPARE_WORK))
+_LIKELIHOOD_GOALS = ((0.001, 6e6), (0.005, 6e6), (0.02, 6e6), (0.02, _SPARE_WORK))
 """Errors in the log-likelihood, and what a pass may cost to reach each without being asked."""
 _ERROR_EXPONENT = 0.65
 """Errors fall about as this power of the points."""
 _LARGEST_RADIUS = 4.0
 _REPLAN_DISTANCE = 0.4
+_PATIENCE = 15
 
 
 class Step(NamedTuple):
@@ -72,6 +73,7 @@ class Climb:
         self.likelihood_accuracy = likelihood_accuracy
         self.passes = 0
         self.radius = 1.0
+        self.gains: list[float] = []
         self.limits = np.zeros(len(starts[0].shape), int)
         self.tried_limits = np.zeros(len(self.limits), int)
         self.singular: np.ndarray | None = None
@@ -100,6 +102,7 @@ class Climb:
             self.sample.plan(point)
             self.drift = np.zeros(self.chart.size)
         self._arrive(self._read(point, with_information=True))
+        self.planned_error = self.here.log_likelihood_error
 
     def _arrive(self, reading: Reading) -> None:
         self.here = reading
@@ -118,6 +121,9 @@ class Climb:
             self.secants = Secants()
         if reading.information is not None:
             self.curvature, self.staleness = Curvature(reading, self.held, self.sample), 0.0
+        elif changed:
+            reading = dataclasses.replace(reading, information=self.curvature.information)
+            self.curvature = Curvature(reading, self.held, self.sample)
 
     def _propose(self) -> Step:
         curvature, point = self.curvature, self.here.point
@@ -148,8 +154,7 @@ class Climb:
         here, length = self.here, float(np.linalg.norm(step.move))
         shape = self.chart.at["shape"]
         self.staleness += length / math.sqrt(self.chart.dim) + 2 * np.abs(step.move[shape]).sum()
-        at_limit = np.isin(step.target.shape, self.chart.setup.shape_chart.box).sum() != np.abs(self.limits).sum()
-        trial = self._read(step.target, self.staleness > 0.1 or bool(at_limit))
+        trial = self._read(step.target, bool(self.staleness > 0.1))
         if not trial.is_finite:
             self.radius = length / 4
             return
@@ -163,20 +168,34 @@ class Climb:
         self.secants.add(step.move, project(here.score - new_score, self.held))
         if gain <= 0:
             self.radius = length / 2.5
+            self.gains.append(0.0)
             return
         if gain > 0.4 * step.gain:
             self.radius = min(max(self.radius, 2 * length), _LARGEST_RADIUS)
         self.previous_size = step.size
         self._arrive(trial)
         self.drift += step.move
-        self.drift[shape] = 0  # the plan follows the shape by itself
+        self.gains.append(gain)
         if self.sample.needs_plan and self._drifted():
             self._settle(trial.point)
 
     def _drifted(self) -> bool:
         change = self.chart.symmetric(self.drift[self.chart.at["scatter"]] * self.chart.root_two)
         distance = max(np.linalg.norm(change, 2), np.linalg.norm(self.drift[self.chart.linear]))
-        return distance > _REPLAN_DISTANCE
+        # The plan follows the shape by itself, but only so far.
+        distance = max(distance, np.abs(self.drift[self.chart.at["shape"]]).max(initial=0) / 5)
+        is_noisier = self.here.log_likelihood_error > max(3 * self.planned_error, 0.05)
+        return distance > _REPLAN_DISTANCE or is_noisier
+
+    def _has_stalled(self) -> bool:
+        """Whether many steps have gained next to nothing, as they do on the way to a boundary."""
+        if len(self.gains) < _PATIENCE:
+            return False
+        gain = sum(self.gains[-_PATIENCE:])
+        least, axis, _ = weakest_axis(self.here.point)
+        if least < 1e-4 and gain < 0.03:
+            self.singular = axis
+        return gain < (0.01 if self.curvature.flat.any() else 1e-3) or self.radius < 1e-7
 
     def _remaining(self, step: Step) -> float:
         """The distance to this objective's maximum that will be left after the step."""
@@ -208,13 +227,16 @@ class Climb:
         uncertainty = self.here.log_likelihood_error
         wanted = max(wanted, level_for(uncertainty / self.likelihood_accuracy, _ERROR_EXPONENT))
         # Small problems converge faster, and get a log-likelihood good to the printed digits.
-        for goal, affordable in _LIKELIHOOD_GOALS:
+        is_flat = self.curvature.flat.any()
+        for goal, affordable in _LIKELIHOOD_GOALS[: -1 if is_flat else None]:
             excess = max(error / (0.15 * self.accuracy), uncertainty / goal)
             if sample.work(generous := level_for(excess, 1)) <= affordable:
                 wanted = max(wanted, generous)
         if self.curvature.unresolved and sample.work(4 * level) <= 2 * _SPARE_WORK:
             wanted = max(wanted, 4 * level)
         most = max(2e8, 1024 * sample.rows * self.chart.dim) * max(0.1 / self.accuracy, 1) ** 1.5
+        if is_flat:  # the fit will not be called converged, so it is not worth a long wait
+            most = max(_SPARE_WORK, 128 * sample.rows * self.chart.dim)
         wanted = min(wanted, 64 * level if sample.work(64 * level) <= _SPARE_WORK else 16 * level)
         while wanted > level and sample.work(wanted) > most:
             wanted /= 2
@@ -231,7 +253,7 @@ class Climb:
         self._settle(step.target if self._is_short(step) else point, replan)
         if not self.here.is_finite:
             self._settle(point)
-        self.radius = max(self.radius, 0.25)
+        self.radius, self.gains = max(self.radius, 0.25), []
         self.previous_size = math.inf
 
     def _try_shape_limits(self, step: Step, settled: bool) -> bool:
@@ -267,7 +289,7 @@ class Climb:
         point = self.here.point
         change = np.log(point.standard.scale / self.first_scale)
         least, axis, _ = weakest_axis(point)
-        if least < (1e-7 if self.sample.options.dtype == np.float32 else 1e-11):
+        if least < (1e-8 if self.sample.options.dtype == np.float32 else 1e-11):
             self.singular = axis
         elif np.abs(change).max() > 14:
             self.singular = (np.abs(change) > 10).astype(float)
@@ -279,7 +301,7 @@ class Climb:
         if least > 0.2 or self.chart.setup.faults or self.curvature.deviation(direction) < 0.5:
             return False
         best = self.here.log_likelihood
-        while least > 1e-6:
+        while least > 1e-6 or self.singular is None:
             allowed = project(direction, self.held)
             target = self.here.point.moved(-0.75 / math.sqrt(2) * allowed / max(allowed @ direction, 1e-9))
             if target is None:
@@ -297,9 +319,9 @@ class Climb:
         settled = False
         while True:
             step = self._propose()
+            stuck = self._has_stalled() or step.size < 0.2 * self._tolerance
             if self.passes >= max_passes or self._has_collapsed():
                 break
-            stuck = self.radius < 1e-7 or step.size < 0.2 * self._tolerance
             settled = stuck or (self._remaining(step) < self._tolerance and self._is_short(step))
             if self._try_shape_limits(step, settled):
                 continue

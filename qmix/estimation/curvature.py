@@ -29,6 +29,14 @@ def free_eigen(matrix: np.ndarray, held: Float[np.ndarray, "size held"]) -> tupl
     return values[: len(values) - count], vectors.T[: len(values) - count]
 
 
+def _capped(information: np.ndarray, sample: Sample) -> np.ndarray:
+    """Far from the maximum, squared scores dwarf the curvature. Only that of skew and thresholds is unbounded."""
+    diagonal = np.diagonal(information) if information.ndim == 2 else information
+    factor = 1 / np.maximum(diagonal / (30 * sample.weight), 1)
+    factor[sample.chart.at["skew"]] = factor[sample.chart.at["thresholds"]] = 1
+    return information * (np.sqrt(factor * factor[:, None]) if information.ndim == 2 else factor)
+
+
 def _shrunk(information: np.ndarray, sample: Sample) -> np.ndarray:
     """With few rows the outer product of scores is noisy or singular: pull it to its diagonal."""
     size, rows = len(information), sample.weight
@@ -54,16 +62,16 @@ class Curvature:
         assert reading.information is not None
         self.point, self.held, self.information = reading.point, held, reading.information
         self.vectors = None
-        values = reading.information
+        values = _capped(reading.information, sample)
         if values.ndim == 2:
             values, self.vectors = free_eigen(_shrunk(values, sample), held)
         self.noise = np.sqrt((self.into(reading.noise) ** 2).sum(0))
-        doubt = 3 * self.noise**2 * sample.weight_norm / sample.weight
+        doubt = np.minimum(3 * self.noise**2 * sample.weight_norm / sample.weight, 1e-3 * sample.weight)
         self.flat = values < FLAT + doubt
         self.unresolved = bool((self.flat & (doubt > 4 * FLAT)).any())
-        # Outliers inflate the outer product, but cells never hold more than exact Gaussian rows.
         plain = not sample.chart.setup.shape_chart.shapes and not len(sample.chart.threshold_root)
-        self.values = np.clip(values, _FLOOR + doubt, sample.weight * (1 if plain else 30))
+        # Gaussian cells never hold more information than exact rows.
+        self.values = np.clip(values, _FLOOR + doubt, sample.weight if plain else np.inf)
 
     def into(self, vectors: Vectors) -> Vectors:
         return vectors if self.vectors is None else vectors @ self.vectors.T

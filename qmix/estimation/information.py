@@ -1,5 +1,6 @@
 """The observed information, by differences of the score, and the standard errors that it gives."""
 
+import copy
 import dataclasses
 import math
 
@@ -14,7 +15,7 @@ from qmix.estimation.sample import Sample
 from qmix.estimation.sweep import BLOCK
 from qmix.families.parameters import Values, with_values
 
-_WORK = 8e7
+_WORK = 7e7
 """The work for all differences together: about two seconds."""
 _LEAST_ROWS = 1024
 _WEAK = 0.05
@@ -96,7 +97,9 @@ def involved(point: Point, directions: Vectors) -> np.ndarray:
     if not len(directions):
         return np.zeros(chart.size, bool)
     reach = np.linalg.norm(point.to_whitened(np.eye(chart.size)), axis=1)
-    return (np.linalg.norm(point.to_natural(directions), axis=0) > 0.03 * reach) & ~chart.is_held
+    share = np.linalg.norm(point.to_natural(directions), axis=0) / reach * ~chart.is_held
+    share[: chart.dim] *= ~chart.setup.floating
+    return share > 0.03 * share.max()
 
 
 def _least_work(sample: Sample) -> float:
@@ -114,15 +117,18 @@ def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors
     """The observed information in a basis that runs from weak directions to strong ones.
 
     Each direction costs a pass. Weak ones are sensitive to what is left of the score, so they
-    take central differences of the very objective that was maximised, or for a very large sample
-    the outer product of scores. Strong ones take fewer points and, if need be, fewer rows.
+    take central differences over all rows, or for a very large sample the outer product of
+    scores. Strong ones take fewer points and, if need be, fewer rows.
     """
-    point, chart = summit.point, sample.chart
-    if 2 * len(basis) * sample.work() <= _WORK:
+    point, chart, error = summit.point, sample.chart, summit.integration_error
+    sample = copy.copy(sample)
+    floor = _WORK / 30 if len(point.shape) and values.min(initial=np.inf) < 30 else 5e5
+    while sample.work() > max(_least_work(sample), floor) and error < 0.015:
+        sample.level, error = sample.level / 2, 2 * error  # points beyond need
+    if 2 * len(basis) * sample.work() <= _WORK / 2:
         observed = _score_slopes(sample, point, basis, central=True) @ basis.T
         return (observed + observed.T) / 2
-    weak = min(int((values < _WEAK * sample.weight).sum()), _MOST_WEAK)
-    weak *= bool(len(point.shape))
+    weak = min(int((values < _WEAK * sample.weight).sum()), _MOST_WEAK) if len(point.shape) else 0
     observed = np.empty((len(basis), len(basis)))
     if weak and sample.rows > 100_000 and summit.curvature.information.ndim == 2:
         observed[:weak] = basis[:weak] @ summit.curvature.information @ basis.T
@@ -131,13 +137,15 @@ def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors
 
     allowance = max(_WORK - 2 * weak * sample.work(), _WORK / 2) / max(len(basis) - weak, 1)
     rows = max(int(sample.rows * allowance / _least_work(sample)), _LEAST_ROWS)
-    thinned = Sample(thin(chart.setup.data, rows), chart, point, 0, sample.on_pass)
-    thinned.level = sample.level
-    while thinned.work() > max(allowance, _least_work(thinned)):
+    thinned = sample
+    if rows < sample.rows:
+        thinned = Sample(thin(chart.setup.data, rows), chart, point, 0, sample.on_pass)
+        thinned.options = sample.options
+        thinned.plan(point)
+    while thinned.work() > max(min(allowance, 1e6), _least_work(thinned)):
         thinned.level /= 2
-    thinned.plan(point)
     slopes = _score_slopes(thinned, point, basis[weak:], central=False)
-    if thinned.rows < sample.rows:
+    if thinned is not sample:
         slopes *= sample.weight / thinned.weight
         excess = thinned.read(point).score * sample.weight / thinned.weight - summit.reading.score
         slopes -= np.mean(values) / sample.weight * _sampling_slopes(point, excess, basis[weak:])
@@ -200,7 +208,9 @@ def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) 
     values, basis = free_eigen(outer if is_dense else np.diag(outer), held)
     curvatures, rotation = np.linalg.eigh(_observed(sample, summit, values, basis))
     directions = rotation.T @ basis
-    # Where the likelihood does not curve down there is no standard error to give.
+    if is_dense:
+        # Noise can outweigh a very weak curvature. The outer product of scores stands in there.
+        curvatures = np.where(curvatures > 0, curvatures, ((directions @ outer) * directions).sum(1))
     flat = np.concatenate([flat, directions[curvatures <= 0]])
     roots = directions[curvatures > 0] / np.sqrt(curvatures[curvatures > 0])[:, None]
 

@@ -55,15 +55,48 @@ def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _batches(data: Boxes) -> Iterator[Boxes]:
-    """Shape (CHUNKS, LANES, ...), padded with weightless copies of the last row."""
+def _lay_out(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The row in each lane, and each chunk's share of points, for weights in falling order.
+
+    A row's error counts by its weight, so heavy rows get more points: through more lanes where
+    the weights in a chunk differ, and through more blocks in each lane.
+    """
+    need = (np.maximum(weights / weights[-1], 1)) ** 0.7
+    lanes, shares, start = [], [], 0
+    while start < len(need) and (need[start] > 1.5 or len(need) - start < LANES and not start):
+        ahead = need[start : start + LANES]
+        unit = max(ahead[0] / 32, ahead[-1])
+        if start + LANES > len(need):
+            unit = min(unit, ahead.sum() / LANES)  # spread the last rows over the idle lanes
+
+        def counts(unit: float, ahead: np.ndarray = ahead) -> np.ndarray:
+            return 2 ** np.clip(np.round(np.log2(ahead / unit)), 0, 7).astype(int)
+
+        while start + LANES > len(need) and counts(unit).sum() > LANES:
+            unit *= 1.2
+        rows = np.repeat(start + np.arange(len(ahead)), counts(unit))[:LANES]
+        lanes.append(rows)
+        shares.append(unit)
+        start = rows[-1] + 1
+    lanes.append(np.arange(start, len(need)))
+    shares += [1.0] * -(-(len(need) - start) // LANES)
+    return np.concatenate(lanes), np.array(shares)
+
+
+def _batches(data: Boxes, rows: np.ndarray) -> Iterator[tuple[Boxes, np.ndarray]]:
+    """The lanes' rows in shape (CHUNKS, LANES, ...), padded without weight, and their ranks."""
     # Names and labels are static, and would make each data set compile its own program.
     levels = tuple(None if labels is None else tuple(range(len(labels))) for labels in data.levels)
     data = data.replace(names=None, covariate_names=None, levels=levels)
-    for start in range(0, data.rows, CHUNKS * LANES):
-        index = start + np.arange(CHUNKS * LANES).reshape(CHUNKS, LANES)
-        batch = data.take(np.minimum(index, data.rows - 1))
-        yield jax.device_put(batch.replace(weights=batch.weights * (index < data.rows)))
+    for start in range(0, len(rows), CHUNKS * LANES):
+        used = rows[start : start + CHUNKS * LANES]
+        index, rank = np.full(CHUNKS * LANES, used[-1]), np.zeros(CHUNKS * LANES, np.int32)
+        index[: len(used)] = used
+        rank[: len(used)] = np.arange(len(used)) - np.searchsorted(used, used)
+        leads = (rank == 0) & (np.arange(len(rank)) < len(used))
+        batch = data.take(index.reshape(CHUNKS, LANES))
+        batch = batch.replace(weights=batch.weights * leads.reshape(CHUNKS, LANES))
+        yield jax.device_put(batch), rank.reshape(CHUNKS, LANES)
 
 
 class Sample:
@@ -75,13 +108,11 @@ class Sample:
         self.weight_norm = float(np.linalg.norm(data.weights))
         self.needs_plan = data.kind == "cells"
         self.is_simulated = self.needs_plan and data.dim > 1
-        self.batches = list(_batches(data))
+        rows, shares = _lay_out(data.weights if self.is_simulated else np.ones(max(data.rows, LANES)))
+        self._share = shares / shares.min()
+        self.batches, self.ranks = zip(*_batches(data, rows[rows < data.rows]))
         self.plans: list[Any] = [None] * len(self.batches)
         self.seeds = np.random.default_rng(seed).integers(2**32, size=(len(self.batches), 2), dtype=np.uint32)
-        starts = np.arange(0, data.rows, LANES)
-        # A row's error counts by its weight, so heavy rows get more points.
-        share = (np.add.reduceat(data.weights**2, starts) / np.diff(starts, append=data.rows)) ** 0.35
-        self._share = share / share.min()
         self.level = 1.0
 
         narrowest = np.diagonal(start.standard.law.chol).min()
@@ -97,8 +128,10 @@ class Sample:
 
     def work(self, level: float | None = None) -> float:
         """Rows times points times columns in one pass. Each takes about 20 ns on a CPU core."""
-        points = 2 * BLOCK if self.needs_plan or self.chart.setup.shape_chart.shapes else 1
-        return float(self.blocks(level or self.level).sum()) * points * LANES * self.chart.dim
+        is_mixed = bool(self.chart.setup.shape_chart.shapes)
+        points = 2 * BLOCK if self.needs_plan or is_mixed else 2
+        columns = self.chart.dim + 3 * is_mixed  # z costs as much as three columns
+        return float(self.blocks(level or self.level).sum()) * points * LANES * columns
 
     @property
     def rounding(self) -> float:
@@ -152,7 +185,7 @@ class Sample:
         blocks[self._in_use] = self.blocks(self.level)
 
         def score(i: int) -> Sums:
-            batch = (self.batches[i], self.plans[i], blocks[i], self.seeds[i])
+            batch = (self.batches[i], self.ranks[i], self.plans[i], blocks[i], self.seeds[i])
             return score_batch(standard, whitening, *batch, with_information, self.options)
 
         totals: list[Any] = [0.0] * len(Sums._fields)

@@ -170,7 +170,12 @@ def _automatic_start(data: Boxes, values: Values, held: Held, pinned: np.ndarray
     mean = np.where(held["loc"] & (data.covariates is None), values["loc"], np.nan)
     deviation = np.where(np.diagonal(held["scatter"]), np.sqrt(np.diagonal(values["scatter"])), np.nan)
     mean, deviation = np.where(ordinal, 0, mean), np.where(ordinal | pinned, 1, deviation)
-    return start | gaussian_start(sample, lower, upper, mean, deviation, robust)
+    free_covariates = np.zeros(0, bool)
+    if sample.covariates is not None:
+        free_covariates = ~held["coef"].all(1)
+        offset = sample.covariates[:, ~free_covariates] @ values["coef"][~free_covariates] * ~ordinal
+        lower, upper = lower - offset, upper - offset
+    return start | gaussian_start(sample, lower, upper, mean, deviation, robust, free_covariates)
 
 
 def _leave_out(data: Boxes, columns: np.ndarray) -> Boxes:

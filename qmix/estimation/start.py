@@ -135,7 +135,7 @@ def make_definite(matrix: Matrix, floor: float) -> Matrix:
 
 
 def gaussian_start(
-    data: Boxes, lower: Matrix, upper: Matrix, held_mean: Vector, held_deviation: Vector, robust: bool
+    data: Boxes, lower: Matrix, upper: Matrix, held_mean: Vector, held_deviation: Vector, robust: bool, free_covariates: np.ndarray
 ) -> dict[str, np.ndarray]:
     """loc, scatter and coef for latent bounds `lower` and `upper`.
 
@@ -168,7 +168,7 @@ def gaussian_start(
     if data.covariates is not None:
         center = weights @ data.covariates
         size = np.sqrt(weights @ (data.covariates - center) ** 2)
-        size = np.where(size > 0, size, 1)
+        size = np.where(free_covariates & (size > 1e-13 * np.abs(center)), size, np.inf)
         design = (data.covariates - center) / size
         gram = (design.T * weights) @ design
         cross = (design.T * weights) @ scores / np.maximum(weights @ seen, 1e-300) / series[0]

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from qmix.data.boxes import Boxes
 from qmix.ecm.expectation import threshold_scores
 from qmix.integrate.cubature import Effort
-from qmix.integrate.lattice import scramble
+from qmix.integrate.lattice import scramble, skip
 from qmix.integrate.law import RowScores
 from qmix.integrate.plan import RowPlan, plan_rows
 from qmix.integrate.rows import full_precision, row_scores
@@ -26,7 +26,7 @@ from qmix.integrate.standard import Standard, cast, to_cells
 from qmix.special.sums import combine
 
 LANES = 128
-"""Rows in a chunk."""
+"""Rows in a chunk. A heavy row may take several lanes, which share out its points."""
 CHUNKS = 16
 """Chunks in a batch."""
 BLOCK = 8
@@ -110,24 +110,40 @@ def _flatten(
     return jnp.concatenate(parts)
 
 
+def _pool(flat: Float[Array, "entries rows"], first: Int[Array, " lanes"]) -> Array:
+    """Joins the lanes of each row into one integral, in both of its replicates."""
+    same = first[:, None] == first
+    flat = flat.reshape(len(flat), 2, LANES)
+    top = jnp.where(same, flat[0][:, None], -jnp.inf).max(-1)
+    mass, member = jnp.exp(flat[0] - top), same.astype(flat.dtype)
+    total = mass @ member
+    pooled = ((flat * mass) @ member / total).at[0].set(top + jnp.log(total / member.sum(0)))
+    return pooled.reshape(len(flat), -1)
+
+
 @_compiled
 def score_batch(
     standard: Standard,
     whitening: Whitening,
     batch: Boxes,
+    ranks: Int[Array, "chunks lanes"],
     plan: RowPlan | None,
     blocks: Int[Array, " chunks"],
     seed: UInt32[Array, " 2"],
     with_information: Array,
     options: Options,
 ) -> Sums:
-    """Scores the leading chunks of a batch, those whose count of `blocks` is not 0."""
+    """Scores the leading chunks of a batch, those whose count of `blocks` is not 0.
+
+    `ranks` counts each lane's place among the lanes of its row. Only the first has a weight.
+    """
     dtype, dim = options.dtype, batch.dim
     law = cast(standard.law, dtype)
     simulated = batch.kind == "cells" and dim > 1
 
     def visit(index: Array) -> Sums:
-        chunk, row_plan = _chunk((batch, plan), index)
+        chunk, rank, row_plan = _chunk((batch, ranks, plan), index)
+        first = jnp.arange(LANES) - rank
         cells, log_jacobian = to_cells(standard, chunk, dtype)
         design = jnp.ones((1, LANES))
         if chunk.covariates is not None:
@@ -137,11 +153,16 @@ def score_batch(
             inputs = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], -1), inputs)
         cells, row_plan, design, level = inputs
         if simulated:
-            counter = jnp.arange((dim + 1) * 2 * LANES, dtype=jnp.uint32) * CHUNKS
-            shifts = scramble(counter + index.astype(jnp.uint32), seed).reshape(dim + 1, -1)
+            counter = (jnp.arange(2 * dim + 2)[:, None] * CHUNKS + index) * LANES + first
+            shifts = scramble(counter.astype(jnp.uint32), seed).reshape(dim + 1, -1)
+            taken = jnp.tile(rank, 2) * blocks[index] * BLOCK
+            shifts = skip(shifts, taken, law.mixing.quadrature_nodes > 1)
             row_plan = row_plan._replace(shifts=shifts)
         scores = row_scores(law, cells, row_plan, Effort(BLOCK, blocks[index]), batch.kind)
         flat = _flatten(scores, design, level, cast(whitening, dtype), batch.cuts, law.skew is not None)
+
+        if simulated:
+            flat = lax.cond(rank.any(), _pool, lambda flat, _: flat, flat, first)
 
         weight = chunk.weights.astype(dtype)
         a, b = flat[:, :LANES], flat[:, -LANES:]

@@ -45,6 +45,16 @@ def scramble(counter: UInt32[Array, "..."], seed: UInt32[Array, " 2"]) -> UInt32
     return counter ^ (counter >> 16)
 
 
+def _turns(index: Array, coordinates: int, mixed: bool) -> UInt32[Array, "coordinates points"]:
+    generator = np.roll(_GENERATOR[:coordinates], 0 if mixed else 1)
+    return generator[:, None] * _reverse_bits(index.astype(jnp.uint32))
+
+
+def skip(shifts: UInt32[Array, "coordinates rows"], points: Array, mixed: bool) -> Array:
+    """Shifts that start each row after its first `points`, a multiple of the 2^m that it takes."""
+    return shifts + _turns(points, len(shifts), mixed)
+
+
 def uniforms(
     block: Array, size: int, shifts: UInt32[Array, "coordinates rows"], dtype: DTypeLike, mixed: bool
 ) -> tuple[Float[Array, "size rows"], Float[Array, "dim size rows"]]:
@@ -54,8 +64,7 @@ def uniforms(
     first and most even coordinate. It needs no tent map, since its weights vanish at both ends.
     """
     index = block.astype(jnp.uint32) * size + jnp.arange(size, dtype=jnp.uint32)
-    generator = np.roll(_GENERATOR[: len(shifts)], 0 if mixed else 1)
-    turns = (generator[:, None] * _reverse_bits(index))[:, :, None] + shifts[:, None]
+    turns = _turns(index, len(shifts), mixed)[:, :, None] + shifts[:, None]
     signed = turns[1:].view(jnp.int32)
     for_z, folded = (turns[0] >> 9).view(jnp.int32), (signed ^ (signed >> 31)) >> 8
     return (for_z.astype(dtype) + 0.5) * 2.0**-23, (folded.astype(dtype) + 0.5) * 2.0**-23
