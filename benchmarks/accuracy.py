@@ -1,6 +1,6 @@
 """Is `integration_error` true? A default fit against a refit with another key and accuracy=0.02.
 
-    python benchmarks/accuracy.py [--million]
+python benchmarks/accuracy.py [--million]
 """
 
 import sys
@@ -15,13 +15,23 @@ def problems():
     mild, sign = laws(autoregressive(10)), qmix.Quantizer.sign(0.3)
     if "--million" in sys.argv:
         yield "Gaussian, dim 10, 2 bits", mild["gaussian"], QUARTILES, 10**6
-        yield "Gaussian, dim 20, 1 bit, rho 0.9^k", laws(autoregressive(20, 0.9))["gaussian"], sign, 10**6
+        yield (
+            "Gaussian, dim 20, 1 bit, rho 0.9^k",
+            laws(autoregressive(20, 0.9))["gaussian"],
+            sign,
+            10**6,
+        )
         return
     factor = np.random.default_rng(0).normal(size=(20, 30))
     yield "Gaussian, dim 10, 2 bits", mild["gaussian"], QUARTILES, 10_000
     yield "Gaussian, dim 20, 2 bits", laws(autoregressive(20))["gaussian"], QUARTILES, 10_000
     yield "Gaussian, dim 20, 1 bit, rho 0.8", laws(0.8 + 0.2 * np.eye(20))["gaussian"], sign, 10_000
-    yield "Gaussian, dim 20, 1 bit, rho 0.9^k", laws(autoregressive(20, 0.9))["gaussian"], sign, 10_000
+    yield (
+        "Gaussian, dim 20, 1 bit, rho 0.9^k",
+        laws(autoregressive(20, 0.9))["gaussian"],
+        sign,
+        10_000,
+    )
     yield "Gaussian, dim 20, 1 bit, random", laws(factor @ factor.T / 30)["gaussian"], sign, 10_000
     yield "t(3), dim 10, 1 bit", mild["t"], qmix.Quantizer.sign(0.8), 10_000
     yield "t(3), dim 10, 2 bits", mild["t"], QUARTILES, 10_000
@@ -33,7 +43,9 @@ def problems():
 
 def main():
     describe_machine()
-    print("problem | rows | status | passes | seconds | claimed | measured | log L error claimed | measured")
+    print(
+        "problem | rows | status | passes | seconds | claimed | measured | log L error claimed | measured"
+    )
     for seed, (label, law, quantizer, rows) in enumerate(problems()):
         data = simulate(law, quantizer, rows, seed)
         seconds, fit = timed(qmix.fit, type(law), data)

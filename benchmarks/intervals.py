@@ -1,6 +1,6 @@
 """How often 95% intervals cover the truth, for each family: dim 3, 2,000 rows, 3 bits.
 
-    python benchmarks/intervals.py [REPEATS]
+python benchmarks/intervals.py [REPEATS]
 """
 
 import collections

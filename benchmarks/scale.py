@@ -1,6 +1,6 @@
 """Growth with the rows at dim 10 and 2 bits: a pass at equal points, a whole fit, peak memory.
 
-    python benchmarks/scale.py
+python benchmarks/scale.py
 """
 
 import resource
@@ -18,9 +18,13 @@ def measure(rows):
     qmix.fit(qmix.Gaussian, simulate(law, QUARTILES, 5000, 1))
     data = simulate(law, QUARTILES, rows, 0)
     seconds, fit = timed(qmix.fit, qmix.Gaussian, data)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**30 if sys.platform == "darwin" else 2**20
+    )
     plan = qmix.make_plan(law, data, points=16)
-    step = min(timed(lambda: jax.block_until_ready(qmix.ecm_step(law, data, plan)))[0] for _ in range(3))
+    step = min(
+        timed(lambda: jax.block_until_ready(qmix.ecm_step(law, data, plan)))[0] for _ in range(3)
+    )
     print(f"{rows} | {seconds:.2f} | {fit.steps} | {peak:.2f} | {step:.3f}")
 
 

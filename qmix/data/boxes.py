@@ -85,7 +85,9 @@ class Boxes(eqx.Module):
         rows = low.shape[:-1]
         self.weights = xp.ones(rows, low.dtype) if weights is None else as_array(weights)
         if self.weights.shape != rows:
-            raise ValueError(f"There are {rows[-1]} rows, but weights has shape {self.weights.shape}.")
+            raise ValueError(
+                f"There are {rows[-1]} rows, but weights has shape {self.weights.shape}."
+            )
         if not is_traced(self.weights):
             check_weights(np.asarray(self.weights))
         self.covariates = self.covariate_names = None
@@ -115,7 +117,9 @@ class Boxes(eqx.Module):
         if np.ndim(x) == 1 and size.ndim == 1:  # pyright: ignore[reportArgumentType]
             size = size[:, None]
         if size.ndim and size.shape[-1] not in (1, values.shape[-1]):
-            raise ValueError(f"There are {values.shape[-1]} columns, but step has shape {size.shape}.")
+            raise ValueError(
+                f"There are {values.shape[-1]} columns, but step has shape {size.shape}."
+            )
         if not is_traced(size) and not np.all(np.isfinite(size) & (np.asarray(size) > 0)):
             raise ValueError(f"The rounding step must be positive and finite, not {step}.")
         boxes = Boxes(values - size / 2, values + size / 2, weights, names=names)

@@ -9,7 +9,9 @@ _NOT_DETECTED = re.compile(r"n\.?\s?d\.?|bdl|<?\s*(lod|loq|mdl|dl|rl)|(non|not)[
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|∞)")
 _LIMIT = re.compile(r"(<=?|≤|>=?|≥)\s*(.+)")
 _INTERVAL = re.compile(r"[\[(](.+)[\])]")
-_DECIMAL_COMMA = re.compile(r"[<>=≤≥\s]*[+\-\u2212]?\d*,\d+(e[+-]?\d+)?|[\[(].*\d,\d.*;.*|[\[(].*;.*\d,\d.*", re.I)
+_DECIMAL_COMMA = re.compile(
+    r"[<>=≤≥\s]*[+\-\u2212]?\d*,\d+(e[+-]?\d+)?|[\[(].*\d,\d.*;.*|[\[(].*;.*\d,\d.*", re.I
+)
 _MAYBE_THOUSANDS = re.compile(r"[<>=≤≥\s]*[+\-\u2212]?[1-9]\d{0,2},\d{3}")
 
 
@@ -23,8 +25,12 @@ def _number(text: str, decimal: str) -> float:
         raise ValueError("has a point, but other cells have a decimal comma")
     written = written.replace(decimal, ".")
     if not _NUMBER.fullmatch(written):
-        hint = ". Remove thousands separators, or give decimal=','" * bool(re.fullmatch(r"[-+\d.,\s']+", written) and re.search(r"\d[,\s']\d", written))
-        raise ValueError(f"is not a number, a limit such as <0.5 or an interval such as [1, 2){hint}")
+        hint = ". Remove thousands separators, or give decimal=','" * bool(
+            re.fullmatch(r"[-+\d.,\s']+", written) and re.search(r"\d[,\s']\d", written)
+        )
+        raise ValueError(
+            f"is not a number, a limit such as <0.5 or an interval such as [1, 2){hint}"
+        )
     return float(written.replace("∞", "inf"))
 
 

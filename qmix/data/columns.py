@@ -17,7 +17,9 @@ from qmix.data.table import Table
 Names = str | Sequence[str]
 
 _BOUND = re.compile(r"(?:(.+)[_ ])?(lower|upper)", re.I)
-_IDENTIFIER = re.compile(r"(?i:(.*[_ .])?id|index|key|row|rownames?|case|subject|participant|respondent|unnamed.*)|.*[a-z]I[dD]")
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[_ .])?id|index|key|row|rownames?|case|subject|participant|respondent|unnamed.*)|.*[a-z]I[dD]"
+)
 _COUNT = re.compile(r"weights?|counts?|freq|frequency|n", re.I)
 _MOST_CATEGORIES = 100
 
@@ -62,7 +64,9 @@ def _find(names: Names | Iterable[str] | None, known: Iterable[str]) -> list[str
     for name in [names] if isinstance(names, str) else map(str, () if names is None else names):
         matches = [name] if name in known else [k for k in known if k.lower() == name.lower()]
         if len(matches) != 1:
-            raise ValueError(f"There is no column {name!r} among {', '.join(map(repr, known[:40]))}.")
+            raise ValueError(
+                f"There is no column {name!r} among {', '.join(map(repr, known[:40]))}."
+            )
         found += matches
     return list(dict.fromkeys(found))
 
@@ -73,7 +77,11 @@ def _variables(headers: Iterable[str]) -> dict[str, list[str]]:
     sides = {((m[1] or "").lower(), m[2].lower()): header for header, m in matches.items() if m}
     variables: dict[str, list[str]] = {}
     for header, match in matches.items():
-        pair = [sides.get(((match[1] or "").lower(), side), "") for side in ("lower", "upper")] if match else [""]
+        pair = (
+            [sides.get(((match[1] or "").lower(), side), "") for side in ("lower", "upper")]
+            if match
+            else [""]
+        )
         if not all(pair):
             name, pair = header, [header]
         else:
@@ -101,7 +109,9 @@ def _refuse_identifier(table: Table, name: str) -> None:
         )
 
 
-def _ordinal(table: Table, name: str, order: Sequence | None, default: Sequence | None) -> _Response:
+def _ordinal(
+    table: Table, name: str, order: Sequence | None, default: Sequence | None
+) -> _Response:
     column = table.columns[name]
     order = table.orders.get(name) if order is None else order
     if order is None and table.is_text(name):
@@ -113,7 +123,10 @@ def _ordinal(table: Table, name: str, order: Sequence | None, default: Sequence 
         # A label such as "none" is a level where the order lists it, and missing otherwise.
         labels = {str(label).lower(): label for label in order or ()}
         labels |= {str(label): label for label in order or ()}
-        known = {cell: labels.get(cell, labels.get(cell.lower(), None if is_missing(cell) else cell)) for cell in set(column)}
+        known = {
+            cell: labels.get(cell, labels.get(cell.lower(), None if is_missing(cell) else cell))
+            for cell in set(column)
+        }
         values = np.array([known[cell] for cell in column], object)
     codes, levels = encode_levels(values, order, f"column {name!r}")
     return _Response(name, codes, codes + 1, levels)
@@ -132,7 +145,10 @@ def _measured(table: Table, name: str, headers: list[str], roles: Roles) -> _Res
     if (step := roles.get("rounded")) is not None:
         plain = lower == upper
         boxes = Boxes.rounded(np.where(plain, lower, 0), step, names=[name])
-        lower, upper = np.where(plain, boxes.lower[:, 0], lower), np.where(plain, boxes.upper[:, 0], upper)
+        lower, upper = (
+            np.where(plain, boxes.lower[:, 0], lower),
+            np.where(plain, boxes.upper[:, 0], upper),
+        )
     return _Response(name, lower, upper)
 
 
@@ -155,11 +171,17 @@ def _covariates(table: Table, names: list[str]) -> dict[str, np.ndarray]:
         present = set(column)
         blank = [cell for cell in present if is_missing(cell) and cell.lower() != "none"]
         table.refuse(np.isin(column, blank), name, "a covariate is missing")
-        categories = [c for c in map(str, table.orders.get(name) or sorted(present)) if c in present]
+        categories = [
+            c for c in map(str, table.orders.get(name) or sorted(present)) if c in present
+        ]
         if len(categories) > _MOST_CATEGORIES:
-            raise ValueError(f"The covariate {name!r} has {len(categories)} categories; the limit is {_MOST_CATEGORIES}.")
+            raise ValueError(
+                f"The covariate {name!r} has {len(categories)} categories; the limit is {_MOST_CATEGORIES}."
+            )
         if len({c.lower() for c in categories}) < len(categories):
-            raise ValueError(f"The covariate {name!r} has categories that differ only in letter case.")
+            raise ValueError(
+                f"The covariate {name!r} has categories that differ only in letter case."
+            )
         design |= {f"{name}={category}": (column == category) * 1.0 for category in categories[1:]}
     return design
 
@@ -170,8 +192,12 @@ def _refuse_counts(table: Table, responses: list[_Response], headers: list[str])
         others = [r for r in responses if r.name not in (name, f"log({name})")]
         if others and not any((r.lower == r.upper).any() for r in others):
             counts = table.bounds(name)[0]
-            bounds = np.nan_to_num(np.array([side for r in others for side in r[1:3]]).T, nan=np.inf)
-            if (counts == np.abs(np.round(counts))).all() and len(distinct_rows(bounds)[0]) == len(counts):
+            bounds = np.nan_to_num(
+                np.array([side for r in others for side in r[1:3]]).T, nan=np.inf
+            )
+            if (counts == np.abs(np.round(counts))).all() and len(distinct_rows(bounds)[0]) == len(
+                counts
+            ):
                 raise ValueError(
                     f"Column {name!r} looks like the counts of a frequency table. Name it in "
                     "weights=, or list it in columns= to fit it."
@@ -180,7 +206,9 @@ def _refuse_counts(table: Table, responses: list[_Response], headers: list[str])
 
 def to_boxes(table: Table, **roles: Unpack[Roles]) -> Boxes:
     if unknown := set(roles) - set(Roles.__annotations__):
-        raise TypeError(f"Unknown option {unknown.pop()!r}. The options are {', '.join(Roles.__annotations__)}.")
+        raise TypeError(
+            f"Unknown option {unknown.pop()!r}. The options are {', '.join(Roles.__annotations__)}."
+        )
     if roles.get("thresholds") is not None and roles.get("rounded") is not None:
         raise ValueError("Give thresholds= or rounded=, not both.")
     variables = _variables(table.columns)
@@ -188,7 +216,11 @@ def to_boxes(table: Table, **roles: Unpack[Roles]) -> Boxes:
     regressors = _find(roles.get("covariates"), table.columns)
     taken = counts + regressors + _find(roles.get("drop"), variables)
     is_chosen = roles.get("columns") is not None
-    names = _find(roles.get("columns"), variables) if is_chosen else [n for n in variables if n not in taken]
+    names = (
+        _find(roles.get("columns"), variables)
+        if is_chosen
+        else [n for n in variables if n not in taken]
+    )
     if twice := [name for name in names if name in taken]:
         raise ValueError(f"Column {twice[0]!r} is given two roles.")
     if not names:
@@ -204,7 +236,9 @@ def to_boxes(table: Table, **roles: Unpack[Roles]) -> Boxes:
     for name in names:
         headers = variables[name]
         is_ordinal = len(headers) == 1 and (name in ordinal or name in table.orders)
-        is_labelled = name in table.orders or (is_ordinal and (option is not True or table.is_text(name)))
+        is_labelled = name in table.orders or (
+            is_ordinal and (option is not True or table.is_text(name))
+        )
         if len(headers) == 1 and not is_chosen and not is_labelled:
             _refuse_identifier(table, name)
         if is_ordinal:
@@ -217,7 +251,9 @@ def to_boxes(table: Table, **roles: Unpack[Roles]) -> Boxes:
 
     labels, lower, upper, levels = zip(*responses)
     weights = table.numbers(counts[0]) if counts else None
-    boxes = Boxes(np.stack(lower, 1), np.stack(upper, 1), weights, names=labels).replace(levels=levels)
+    boxes = Boxes(np.stack(lower, 1), np.stack(upper, 1), weights, names=labels).replace(
+        levels=levels
+    )
     if design := _covariates(table, regressors):
         boxes = boxes.with_covariates(np.stack(list(design.values()), 1), list(design))
     return boxes

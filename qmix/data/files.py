@@ -43,7 +43,9 @@ def _separator(text: str) -> str:
 
     def regularity(separator: str) -> int:
         rows = itertools.islice(_split(text[:200_000], separator), 50)
-        width, count = (collections.Counter(len(cells) for _, cells in rows).most_common(1) or [(1, 0)])[0]
+        width, count = (
+            collections.Counter(len(cells) for _, cells in rows).most_common(1) or [(1, 0)]
+        )[0]
         return count if width > 1 else 0
 
     best = max(_SEPARATORS, key=regularity)
@@ -73,7 +75,9 @@ def _sheet_lines(path: Path, sheet: str | None) -> Lines:
         rows = book.get_sheet_by_name(sheet or used[0]).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise ValueError(f"{path} cannot be read as a spreadsheet: {error}") from None
-    texts = ([str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in row] for row in rows)
+    texts = (
+        [str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in row] for row in rows
+    )
     return list(_filled(enumerate(texts, 1)))
 
 
@@ -85,7 +89,12 @@ def _header_index(lines: Lines) -> int:
     for index, ((_, cells), columns) in enumerate(zip(lines, filled)):
         if used <= columns:
             return index
-        if any(map(is_value, cells)) and len(columns) > len(used) / 2 and index and len(filled[index - 1]) > 1:
+        if (
+            any(map(is_value, cells))
+            and len(columns) > len(used) / 2
+            and index
+            and len(filled[index - 1]) > 1
+        ):
             return index - 1
     return 0
 
@@ -113,17 +122,36 @@ def _to_table(lines: Lines, header: bool | None, decimal: str | None) -> Table:
                 f"Line {number} has {len(cells)} cells, but line {line} names {width} columns. "
                 "Remove notes, and quote cells that hold the separator."
             )
-        if cells[0].lower().rstrip(":") in ("total", "totals", "sum", "grand total", "mean", "average"):
-            raise ValueError(f"Line {number} is a summary ({cells[0]!r}), not an observation. Remove it.")
+        if cells[0].lower().rstrip(":") in (
+            "total",
+            "totals",
+            "sum",
+            "grand total",
+            "mean",
+            "average",
+        ):
+            raise ValueError(
+                f"Line {number} is a summary ({cells[0]!r}), not an observation. Remove it."
+            )
     columns = zip(*(cells for _, cells in body))
-    kept = [(name or f"unnamed {k + 1}", cells) for k, (name, cells) in enumerate(zip(names[:width], columns)) if name or any(cells)]
+    kept = [
+        (name or f"unnamed {k + 1}", cells)
+        for k, (name, cells) in enumerate(zip(names[:width], columns))
+        if name or any(cells)
+    ]
     check_headers([name for name, _ in kept])
     numbers = [number for number, _ in body]
-    return Table({name: np.array(cells, object) for name, cells in kept}, lines=numbers, decimal=decimal)
+    return Table(
+        {name: np.array(cells, object) for name, cells in kept}, lines=numbers, decimal=decimal
+    )
 
 
 def read_table(
-    path: FilePath, *, sheet: str | None = None, header: bool | None = None, decimal: str | None = None
+    path: FilePath,
+    *,
+    sheet: str | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
 ) -> Table:
     file = Path(path)
     if not file.exists():

@@ -18,7 +18,9 @@ def frame_table(frame: Any) -> Table:
     try:
         wrapped = nw.from_native(frame, eager_only=True)
     except TypeError:
-        raise ValueError(f"Expected a pandas, polars or Arrow table, not {type(frame).__name__}.") from None
+        raise ValueError(
+            f"Expected a pandas, polars or Arrow table, not {type(frame).__name__}."
+        ) from None
     names = [str(name).strip() for name in wrapped.columns]
     check_headers(names)
     if not len(wrapped):
@@ -28,7 +30,10 @@ def frame_table(frame: Any) -> Table:
         if series.dtype.is_numeric():
             table.columns[name] = np.asarray(series.cast(nw.Float64).to_numpy(), float)
             continue
-        cells = [None if null else cell for cell, null in zip(series.to_list(), series.is_null().to_list())]
+        cells = [
+            None if null else cell
+            for cell, null in zip(series.to_list(), series.is_null().to_list())
+        ]
         table.columns[name] = as_text(cells)
         if nw.is_ordered_categorical(series):
             table.orders[name] = series.cat.get_categories().to_list()

@@ -97,6 +97,8 @@ def slow_steps(
         shift = move[count:] * standard.scale[columns]
         closing = -jnp.diff(shift) / jnp.diff(values["thresholds"])
         size = jnp.maximum(size, 2 * jnp.where(np.diff(columns) == 0, closing, 0).max(initial=0))
-        stepped["thresholds"] = values["thresholds"] + shift / lax.stop_gradient(jnp.maximum(size, 1))
+        stepped["thresholds"] = values["thresholds"] + shift / lax.stop_gradient(
+            jnp.maximum(size, 1)
+        )
     coordinates = chart.encode(values) + move[:count] / lax.stop_gradient(jnp.maximum(size, 1))
     return jnp.clip(coordinates, *chart.box.astype(move.dtype)).astype(move.dtype), stepped

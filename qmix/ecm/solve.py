@@ -63,7 +63,11 @@ def _warm_up(problem: Problem, key: PRNGKeyArray | None, points: int) -> tuple[V
 
 @eqx.filter_jit
 def _solve(
-    problem: Problem, start: Values, plan: Plan, solver: optx.AbstractFixedPointSolver, max_steps: int
+    problem: Problem,
+    start: Values,
+    plan: Plan,
+    solver: optx.AbstractFixedPointSolver,
+    max_steps: int,
 ) -> Solution:
     held = problem.held
     shapes = {name: s for name, s in shapes_of(family_of(problem.model)).items() if not held[name]}

@@ -62,7 +62,9 @@ def pose(
         data = data.replace(lower=data.lower - origin, upper=data.upper - origin)
         model = with_values(model, {"loc": values["loc"] - origin})
     data = cast(data, dtype).replace(is_exact=jnp.asarray(data.is_exact))
-    problem = Problem(cast(model, dtype), data, held, jnp.asarray(pinned), cast(pivot - origin, dtype))
+    problem = Problem(
+        cast(model, dtype), data, held, jnp.asarray(pinned), cast(pivot - origin, dtype)
+    )
     return problem, origin
 
 

@@ -174,7 +174,9 @@ class Point:
         scale = self.standard.scale[threshold_places(self.chart.setup.data.cuts)[0]]
         return self.chart.threshold_root * scale
 
-    def _transform(self, vectors: Vectors, regressors: Matrix, columns: Matrix, dual: bool) -> Vectors:
+    def _transform(
+        self, vectors: Vectors, regressors: Matrix, columns: Matrix, dual: bool
+    ) -> Vectors:
         """Multiplies the linear block by both matrices, and the scatter by `columns` twice."""
         chart, result = self.chart, vectors.copy()
         lead = vectors.shape[:-1]
@@ -189,7 +191,9 @@ class Point:
         """Whitened steps as changes of the flat vector."""
         chart = self.chart
         moves = self._transform(steps, chart.linear_root.T, self.root.T, dual=False)
-        moves[..., chart.at["thresholds"]] = steps[..., chart.at["thresholds"]] @ self.threshold_root
+        moves[..., chart.at["thresholds"]] = (
+            steps[..., chart.at["thresholds"]] @ self.threshold_root
+        )
         return moves
 
     def to_whitened(self, gradients: Vectors) -> Vectors:
@@ -197,7 +201,9 @@ class Point:
         chart, scaled = self.chart, gradients.copy()
         scaled[..., chart.at["scatter"]] *= chart.root_two
         scores = self._transform(scaled, chart.linear_root, self.root, dual=True)
-        scores[..., chart.at["thresholds"]] = scaled[..., chart.at["thresholds"]] @ self.threshold_root.T
+        scores[..., chart.at["thresholds"]] = (
+            scaled[..., chart.at["thresholds"]] @ self.threshold_root.T
+        )
         return scores
 
     def rebase(self, score: Vectors, other: "Point") -> Vectors:
@@ -206,7 +212,9 @@ class Point:
         change = linalg.solve_triangular(other.root, self.root, lower=True, check_finite=False)
         rebased = self._transform(score, np.eye(len(chart.linear_root)), change, dual=True)
         columns = threshold_places(chart.setup.data.cuts)[0]
-        rebased[..., chart.at["thresholds"]] *= (self.standard.scale / other.standard.scale)[columns]
+        rebased[..., chart.at["thresholds"]] *= (self.standard.scale / other.standard.scale)[
+            columns
+        ]
         return rebased
 
     def moved(self, step: Vectors) -> "Point | None":
@@ -236,5 +244,7 @@ class Point:
         origin = np.where(setup.floating, values["loc"], 0)
         values["loc"] = values["loc"] - origin
         if "thresholds" in values:
-            values["thresholds"] = values["thresholds"] - origin[threshold_places(setup.data.cuts)[0]]
+            values["thresholds"] = (
+                values["thresholds"] - origin[threshold_places(setup.data.cuts)[0]]
+            )
         return {name: np.asarray(value) for name, value in values.items()}

@@ -68,7 +68,14 @@ def weakest_axis(point: Point) -> tuple[float, np.ndarray, Vectors]:
 class Climb:
     """One ascent on one sample. `run` does it."""
 
-    def __init__(self, sample: Sample, starts: list[Point], accuracy: float, trace: list[float], likelihood_accuracy: float = math.inf):
+    def __init__(
+        self,
+        sample: Sample,
+        starts: list[Point],
+        accuracy: float,
+        trace: list[float],
+        likelihood_accuracy: float = math.inf,
+    ):
         self.sample, self.chart, self.accuracy, self.trace = sample, sample.chart, accuracy, trace
         self.likelihood_accuracy = likelihood_accuracy
         self.passes = 0
@@ -142,7 +149,10 @@ class Climb:
         size = max(
             math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
             math.sqrt(curvature.mean_square(curvature.without(step, curvature.flat))),
-            *(abs(axis @ step) / (2 * curvature.deviation(axis)) for axis in axes[self.limits == 0]),
+            *(
+                abs(axis @ step) / (2 * curvature.deviation(axis))
+                for axis in axes[self.limits == 0]
+            ),
         )
         while np.linalg.norm(step) > self.radius or (target := point.moved(step)) is None:
             damping = max(1.5 * damping, 0.1 * curvature.values.min())
@@ -199,7 +209,9 @@ class Climb:
 
     def _remaining(self, step: Step) -> float:
         """The distance to this objective's maximum that will be left after the step."""
-        rate = 0.5 if math.isinf(self.previous_size) else step.size / max(self.previous_size, 1e-300)
+        rate = (
+            0.5 if math.isinf(self.previous_size) else step.size / max(self.previous_size, 1e-300)
+        )
         rate = min(max(rate, 0.15), 0.7)
         return step.size * rate / (1 - rate)
 
@@ -261,7 +273,10 @@ class Climb:
         chart, here = self.chart, self.here
         shapes, box = chart.setup.shape_chart, chart.setup.shape_chart.box
         for k in np.flatnonzero(self.limits == 0):
-            shape, axis = shapes.shapes[shapes.free[k]], np.eye(1, chart.size, chart.at["shape"].start + k)[0]
+            shape, axis = (
+                shapes.shapes[shapes.free[k]],
+                np.eye(1, chart.size, chart.at["shape"].start + k)[0],
+            )
             outward = here.point.shape[k] - shape.unconstrain(np.array(shape.start))
             side = int(np.sign(outward))
             heading = settled or side * (axis @ step.move) > 0.5
@@ -303,7 +318,9 @@ class Climb:
         best = self.here.log_likelihood
         while least > 1e-6 or self.singular is None:
             allowed = project(direction, self.held)
-            target = self.here.point.moved(-0.75 / math.sqrt(2) * allowed / max(allowed @ direction, 1e-9))
+            target = self.here.point.moved(
+                -0.75 / math.sqrt(2) * allowed / max(allowed @ direction, 1e-9)
+            )
             if target is None:
                 break
             trial = self._read(target, with_information=True)
@@ -328,7 +345,10 @@ class Climb:
             if refine and (settled or step.size < 0.1):
                 level = self._wanted_level(self.curvature.integration_error(self.here))
                 costly = self.sample.work(level) > _SPARE_WORK
-                if ((settled and level == self.sample.level) or (costly and level > self.sample.level)) and self._slides_to_singular():
+                if (
+                    (settled and level == self.sample.level)
+                    or (costly and level > self.sample.level)
+                ) and self._slides_to_singular():
                     break
                 if level > self.sample.level:
                     self._raise_points(level, step)

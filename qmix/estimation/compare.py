@@ -104,13 +104,20 @@ def compare(
 
     def run(family: type[AbstractFamily], start: Any, **options: Any) -> Fit:
         held = {name: value for name, value in (fixed or {}).items() if name in known[family]}
-        options |= {"covariates": covariates, "accuracy": accuracy, "key": key, "progress": progress}
+        options |= {
+            "covariates": covariates,
+            "accuracy": accuracy,
+            "key": key,
+            "progress": progress,
+        }
         return estimate(start, data, fixed=held, **options)
 
     fits = {family: run(family, family) for family in known}
     for _ in range(2):
         for family, fit in fits.items():
-            gap = min((_gap(fit, other) for other in fits.values() if other is not fit), default=1e300)
+            gap = min(
+                (_gap(fit, other) for other in fits.values() if other is not fit), default=1e300
+            )
             goal = max(gap / _CLEAR, _LEAST_ERROR)
             if fit.log_likelihood_error > goal:
                 fits[family] = run(family, fit.parameters, likelihood_accuracy=0.8 * goal)

@@ -18,7 +18,9 @@ def project(vectors: Vectors, held: Float[np.ndarray, "size held"]) -> Vectors:
     return vectors - (vectors @ held) @ held.T
 
 
-def free_eigen(matrix: np.ndarray, held: Float[np.ndarray, "size held"]) -> tuple[np.ndarray, Vectors]:
+def free_eigen(
+    matrix: np.ndarray, held: Float[np.ndarray, "size held"]
+) -> tuple[np.ndarray, Vectors]:
     """Eigenvalues, and eigenvectors as rows, of a symmetric matrix on the steps that are allowed."""
     count = held.shape[1]
     if count:
@@ -45,7 +47,9 @@ def _shrunk(information: np.ndarray, sample: Sample) -> np.ndarray:
     if not sample.chart.setup.shape_chart.free and size >= 30:
         # Ledoit and Wolf's weight. It would hide the weak directions that a free shape brings.
         noise = (diagonal.sum() ** 2 - diagonal @ diagonal) / rows
-        shrinkage = max(shrinkage, noise / max((information**2).sum() - diagonal @ diagonal, 1e-300))
+        shrinkage = max(
+            shrinkage, noise / max((information**2).sum() - diagonal @ diagonal, 1e-300)
+        )
     shrinkage = min(shrinkage, 1)
     return (1 - shrinkage) * information + shrinkage * np.diag(diagonal)
 
@@ -66,7 +70,9 @@ class Curvature:
         if values.ndim == 2:
             values, self.vectors = free_eigen(_shrunk(values, sample), held)
         self.noise = np.sqrt((self.into(reading.noise) ** 2).sum(0))
-        doubt = np.minimum(3 * self.noise**2 * sample.weight_norm / sample.weight, 1e-3 * sample.weight)
+        doubt = np.minimum(
+            3 * self.noise**2 * sample.weight_norm / sample.weight, 1e-3 * sample.weight
+        )
         self.flat = values < FLAT + doubt
         self.unresolved = bool((self.flat & (doubt > 4 * FLAT)).any())
         plain = not sample.chart.setup.shape_chart.shapes and not len(sample.chart.threshold_root)
@@ -83,7 +89,9 @@ class Curvature:
         return self.out_of(self.into(scores) / (self.values + damping))
 
     def without(self, vectors: Vectors, directions: np.ndarray) -> Vectors:
-        return vectors - self.out_of(self.into(vectors) * directions) if directions.any() else vectors
+        return (
+            vectors - self.out_of(self.into(vectors) * directions) if directions.any() else vectors
+        )
 
     def deviation(self, direction: Vectors) -> float:
         """The standard error of a linear function of the whitened step."""

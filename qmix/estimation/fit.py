@@ -47,11 +47,16 @@ def _weight_scale(weights: np.ndarray) -> float:
     return max(1.0, max(len(weights), 1000) / float(weights.sum()))
 
 
-def _run_ecm(setup: Setup, solver: optx.AbstractFixedPointSolver, seed: int, progress: Progress) -> Values:
+def _run_ecm(
+    setup: Setup, solver: optx.AbstractFixedPointSolver, seed: int, progress: Progress
+) -> Values:
     """ECM in short compiled runs, so that Ctrl-C stops it and the plan keeps up."""
     data, key = setup.data, jax.random.key(seed % 2**32)
     model = with_values(setup.template, setup.starts[0])
-    held = setup.held | {"scatter": setup.held["scatter"] & ~np.diag(setup.pinned & ~np.diagonal(setup.undetermined["scatter"]))}
+    held = setup.held | {
+        "scatter": setup.held["scatter"]
+        & ~np.diag(setup.pinned & ~np.diagonal(setup.undetermined["scatter"]))
+    }
     points = min(max(2**16 // data.rows, 32), 1024)
     plan = None
     for round_number in range(_ECM_ROUNDS):
@@ -79,7 +84,14 @@ def _first_points(chart: Chart, accuracy: float, seed: int, progress: Progress) 
     return [summit.point] if is_ordinary else starts
 
 
-def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool | None, likelihood_accuracy: float) -> Fit:
+def _estimate(
+    setup: Setup,
+    accuracy: float,
+    solver: Any,
+    seed: int,
+    show: bool | None,
+    likelihood_accuracy: float,
+) -> Fit:
     data = setup.data
     rows, scale = float(data.weights.sum()), _weight_scale(data.weights)
     setup.data = data.replace(weights=data.weights * scale)
@@ -119,8 +131,14 @@ def _estimate(setup: Setup, accuracy: float, solver: Any, seed: int, show: bool 
         climb = Climb(sample, starts, accuracy, trace, likelihood_accuracy)
         summit = climb.run(max_passes=0) if setup.hopeless else climb.run()
         steps = progress.passes
-        flat = np.zeros((0, chart.size)) if setup.hopeless else information.flat_directions(sample, summit)
-    status, notes = ("not_identified", setup.faults) if setup.hopeless else judge(summit, flat, accuracy)
+        flat = (
+            np.zeros((0, chart.size))
+            if setup.hopeless
+            else information.flat_directions(sample, summit)
+        )
+    status, notes = (
+        ("not_identified", setup.faults) if setup.hopeless else judge(summit, flat, accuracy)
+    )
 
     def measure() -> information.Uncertainty:
         with host_numerics(data.dim):
@@ -194,7 +212,14 @@ def fit(
     """
     check_structure(structure)
     result = estimate(
-        family, data, fixed=fixed, covariates=covariates, accuracy=accuracy, solver=solver, key=key, progress=progress
+        family,
+        data,
+        fixed=fixed,
+        covariates=covariates,
+        accuracy=accuracy,
+        solver=solver,
+        key=key,
+        progress=progress,
     )
     if not result.converged:
         warnings.warn(f"The fit's status is {result.status}. {result.notes[0]}", FitWarning, 2)

@@ -46,7 +46,9 @@ def unseen_pairs(data: Boxes, held: Held) -> list[str]:
     names = data.names or range(data.dim)
     listed = ", ".join(f"({names[i]}, {names[j]})" for i, j in pairs[:12])
     more = f" and {len(pairs) - 12} more" if len(pairs) > 12 else ""
-    note = f"These pairs of columns are never seen together, so their correlation is unknown: {listed}"
+    note = (
+        f"These pairs of columns are never seen together, so their correlation is unknown: {listed}"
+    )
     return [f"{note}{more}."] if len(pairs) else []
 
 
@@ -55,7 +57,9 @@ def too_few_rows(data: Boxes, held: Held) -> list[str]:
     columns = int((~held["scatter"]).any(0).sum())
     off_diagonal = (~held["scatter"] & ~np.eye(data.dim, dtype=bool)).any()
     regressors = sum(
-        int((~held[name]).reshape(-1, data.dim).any(1).sum()) for name in ("loc", "coef") if name in held
+        int((~held[name]).reshape(-1, data.dim).any(1).sum())
+        for name in ("loc", "coef")
+        if name in held
     )
     needed = regressors + (columns if off_diagonal else min(columns, 1))
     if rows >= needed:

@@ -74,7 +74,9 @@ def flat_directions(sample: Sample, summit: Summit) -> Vectors:
     if not curvature.flat.any():
         allowed = project(project(information, curvature.held).T, curvature.held)
         try:
-            np.linalg.cholesky(allowed + sample.weight * curvature.held @ curvature.held.T - FLAT * np.eye(size))
+            np.linalg.cholesky(
+                allowed + sample.weight * curvature.held @ curvature.held.T - FLAT * np.eye(size)
+            )
         except np.linalg.LinAlgError:
             pass
         else:
@@ -159,7 +161,10 @@ def _sampling_slopes(point: Point, excess: Vectors, directions: Vectors) -> Vect
     chart, dim = point.chart, point.chart.dim
     scatter = chart.at["scatter"]
     steps = chart.symmetric(directions[:, scatter] * chart.root_two)
-    half = steps @ chart.symmetric(excess[scatter] * chart.root_two) + directions[:, :dim, None] * excess[:dim]
+    half = (
+        steps @ chart.symmetric(excess[scatter] * chart.root_two)
+        + directions[:, :dim, None] * excess[:dim]
+    )
     slopes = np.zeros_like(directions)
     slopes[:, :dim] = steps @ excess[:dim]
     slopes[:, scatter] = (half + half.swapaxes(1, 2))[:, chart.row, chart.column] / chart.root_two
@@ -184,7 +189,9 @@ def _unknown(summit: Summit, flat: Vectors) -> Values:
     point = summit.point
     chart, setup = point.chart, point.chart.setup
     marks = Point(chart, involved(point, flat).astype(float))
-    unknown = {name: mask | (marks.values.get(name, 0) > 0) for name, mask in setup.undetermined.items()}
+    unknown = {
+        name: mask | (marks.values.get(name, 0) > 0) for name, mask in setup.undetermined.items()
+    }
     lost = (marks.shape > 0) | (summit.limits != 0)
     for name in np.array(setup.shape_chart.free)[lost]:
         unknown[name] = np.True_
@@ -210,7 +217,9 @@ def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) 
     directions = rotation.T @ basis
     if is_dense:
         # Noise can outweigh a very weak curvature. The outer product of scores stands in there.
-        curvatures = np.where(curvatures > 0, curvatures, ((directions @ outer) * directions).sum(1))
+        curvatures = np.where(
+            curvatures > 0, curvatures, ((directions @ outer) * directions).sum(1)
+        )
     flat = np.concatenate([flat, directions[curvatures <= 0]])
     roots = directions[curvatures > 0] / np.sqrt(curvatures[curvatures > 0])[:, None]
 
@@ -246,7 +255,10 @@ def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) 
         covariance = np.where(lost | lost[:, None], np.nan, root.T @ root)
     return Uncertainty(
         {name: errors((s**2).sum(0), name) for name, s in stacked.items()},
-        {name: errors((s * np.tensordot(filling, s, 1)).sum(0), name) for name, s in stacked.items()},
+        {
+            name: errors((s * np.tensordot(filling, s, 1)).sum(0), name)
+            for name, s in stacked.items()
+        },
         names + anchor,
         covariance,
     )

@@ -22,7 +22,9 @@ def confidence_intervals(
         if domain == "probability":
             return special.expit(special.logit(value) + reach / (value * (1 - value)))
         is_variance = name == "scatter" and np.eye(len(value), dtype=bool)[..., None]
-        return np.where((domain == "positive") | is_variance, value * np.exp(reach / value), value + reach)
+        return np.where(
+            (domain == "positive") | is_variance, value * np.exp(reach / value), value + reach
+        )
 
     intervals = {}
     for name, error in errors.items():

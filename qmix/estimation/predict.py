@@ -11,6 +11,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from qmix.data.boxes import Boxes
 from qmix.data.checks import column_label, refuse_entries
+from qmix.families.base import AbstractModel
 from qmix.families.parameters import Parameters
 from qmix.integrate.conditional import box_draw, missing_distribution
 from qmix.integrate.cubature import Effort
@@ -34,7 +35,9 @@ class Imputation:
         return iter((self.mean, self.std))
 
 
-def _positions(wanted: Sequence[str] | None, given: Sequence[str] | None, what: str) -> list[int] | None:
+def _positions(
+    wanted: Sequence[str] | None, given: Sequence[str] | None, what: str
+) -> list[int] | None:
     if wanted is None or given is None or wanted == given:
         return None
     if absent := [name for name in wanted if name not in given]:
@@ -51,7 +54,9 @@ def conform(
     """Matches new data to a fit: columns by name, and ordinal levels by label."""
     if columns := _positions(names, data.names, "column"):
         data = data.select(columns)
-    if data.covariates is not None and (used := _positions(covariate_names, data.covariate_names, "covariate")):
+    if data.covariates is not None and (
+        used := _positions(covariate_names, data.covariate_names, "covariate")
+    ):
         data = data.replace(covariates=data.covariates[:, used], covariate_names=covariate_names)
     if data.dim != len(levels):
         raise ValueError(f"The fit has {len(levels)} columns, but the data have {data.dim}.")
@@ -59,7 +64,9 @@ def conform(
     for j, (known, given) in enumerate(zip(levels, data.levels)):
         seen = ~data.is_missing[:, j]
         if (known is None) != (given is None) and seen.any():
-            raise ValueError(f"Either the fit or the data, but not both, treat {column_label(names, j)} as ordinal.")
+            raise ValueError(
+                f"Either the fit or the data, but not both, treat {column_label(names, j)} as ordinal."
+            )
         if known is not None and given is not None:
             index = np.array([known.index(label) if label in known else np.nan for label in given])
             lower[seen, j] = index[lower[seen, j].astype(int)]
@@ -70,7 +77,9 @@ def conform(
     return data.replace(lower=lower, upper=upper, levels=levels, names=names or data.names)
 
 
-def _by_slabs(function: Callable[[Boxes, PRNGKeyArray], Any], data: Boxes, key: PRNGKeyArray) -> Any:
+def _by_slabs(
+    function: Callable[[Boxes, PRNGKeyArray], Any], data: Boxes, key: PRNGKeyArray
+) -> Any:
     """Runs on a fixed number of rows at a time, which bounds both memory and compilation."""
     size = 32 if data.rows <= 64 else 256
     parts = []
@@ -85,7 +94,7 @@ def default_points(data: Boxes) -> int:
     return int(np.clip(2 ** np.round(np.log2(2e7 / data.lower.size)), 128, 16384))
 
 
-def log_masses(model: Parameters, data: Boxes, key: PRNGKeyArray, points: int) -> np.ndarray:
+def log_masses(model: AbstractModel, data: Boxes, key: PRNGKeyArray, points: int) -> np.ndarray:
     return _by_slabs(lambda slab, key: model.log_mass(slab, key=key, points=points), data, key)
 
 
@@ -128,10 +137,14 @@ def level_probabilities(
 def _draw_cells(law: Any, cells: Any, plan: Any, key: PRNGKeyArray) -> Any:
     dim, rows = cells.lower.shape
     plan = plan._replace(shifts=jax.random.bits(key, (dim + 2, rows), jnp.uint32))
-    return map_rows(lambda *chunk: box_draw(law, *chunk, Effort(_DRAW_POINTS, 1)), 32, cells, plan).T
+    return map_rows(
+        lambda *chunk: box_draw(law, *chunk, Effort(_DRAW_POINTS, 1)), 32, cells, plan
+    ).T
 
 
-def draw(model: Parameters, data: Boxes, key: PRNGKeyArray, n: int) -> Float[np.ndarray, "n rows dim"]:
+def draw(
+    model: Parameters, data: Boxes, key: PRNGKeyArray, n: int
+) -> Float[np.ndarray, "n rows dim"]:
     def draws(slab: Boxes, key: PRNGKeyArray) -> np.ndarray:
         standard, law, cells, _ = enter(model, slab)
         plan = plan_cells(law, cells, key)

@@ -32,7 +32,9 @@ def _render(grid: Grid, style: str) -> str:
 
 
 def as_text(report: Report) -> str:
-    return "\n\n".join(part if isinstance(part, str) else _render(part, "simple") for part in report)
+    return "\n\n".join(
+        part if isinstance(part, str) else _render(part, "simple") for part in report
+    )
 
 
 def as_html(report: Report) -> str:
@@ -104,19 +106,27 @@ def fit_report(fit: "Fit") -> Report:
         report.append(Grid(["parameter", "estimate", *error_header], rows))
 
     if 1 < dim <= _MOST_IN_PAIRS:
-        shown = ["correlation"] if all(ordinal) and not hasattr(model, "skew") else ["scatter", "correlation"]
+        shown = (
+            ["correlation"]
+            if all(ordinal) and not hasattr(model, "skew")
+            else ["scatter", "correlation"]
+        )
         pairs = [
             [f"{names[i]}, {names[j]}", *(cell for name in shown for cell in cells(name, i, j))]
             for i, j in zip(*np.triu_indices(dim, 1))
         ]
         report.append(Grid(["pair", *(h for name in shown for h in (name, *error_header))], pairs))
     elif 1 < dim <= _MOST_IN_MATRIX:
-        lines = [[names[i], *(f"{r:.2f}" for r in estimates.correlation[i, :i])] for i in range(1, dim)]
+        lines = [
+            [names[i], *(f"{r:.2f}" for r in estimates.correlation[i, :i])] for i in range(1, dim)
+        ]
         report.append(Grid(["correlation", *names[:-1]], lines))
 
     remarks = list(fit.notes) if fit.converged else []
     if dim > _MOST_IN_PAIRS:
-        remarks.append("The scatter and correlation in full are in .model, their errors in .stderr.")
+        remarks.append(
+            "The scatter and correlation in full are in .model, their errors in .stderr."
+        )
     if errors is None:
         remarks.append(
             "Standard errors take long here. Read .stderr, or pass --stderr, to compute them."

@@ -124,7 +124,9 @@ class Fit:
         if self.uncertainty is not None:
             return self.uncertainty
         if not self.is_quick:
-            raise ValueError("This fit was saved without its standard errors. Read .stderr before .save.")
+            raise ValueError(
+                "This fit was saved without its standard errors. Read .stderr before .save."
+            )
         unknown = {name: np.full(np.shape(value), np.nan) for name, value in self._values().items()}
         return Uncertainty(unknown, unknown, [], None)
 
@@ -152,25 +154,32 @@ class Fit:
         """The covariance of the estimates, from the observed information."""
         covariance = self._measured().covariance
         if covariance is None:
-            raise ValueError("The covariance is kept only for fits of up to 2,000 parameters that were climbed.")
+            raise ValueError(
+                "The covariance is kept only for fits of up to 2,000 parameters that were climbed."
+            )
         return covariance
 
-    def confidence_intervals(self, level: float = 0.95, *, sandwich: bool = False) -> SimpleNamespace:
+    def confidence_intervals(
+        self, level: float = 0.95, *, sandwich: bool = False
+    ) -> SimpleNamespace:
         """Limits along a last axis of length 2, within each parameter's range."""
         errors = self._measured().sandwich if sandwich else self._measured().stderr
         limits = confidence_intervals(self._values(), errors, shapes_of(self.model), level)
         return self._by_name(limits, (2,))
 
     @contextlib.contextmanager
-    def _applied_to(self, data: Boxes, covariates: Any) -> Iterator[Boxes]:
+    def applied_to(self, data: Boxes, covariates: Any) -> Iterator[Boxes]:
+        """The data matched to the fit's columns and levels, with float64 on."""
         data = as_float64(checked_data(data, covariates))
         with jax.enable_x64(True):
             yield predict.conform(data, self.names, self.covariate_names, self.levels)
 
     def log_mass(self, data: Boxes, *, covariates: Any = None) -> Float[np.ndarray, " rows"]:
         """Each row's log-likelihood under the fit, unweighted."""
-        with self._applied_to(data, covariates) as rows:
-            return predict.log_masses(self.parameters, rows, as_key(0), predict.default_points(rows))
+        with self.applied_to(data, covariates) as rows:
+            return predict.log_masses(
+                self.parameters, rows, as_key(0), predict.default_points(rows)
+            )
 
     def score(self, data: Boxes, *, covariates: Any = None) -> float:
         """The log-likelihood of other data: the weighted sum of `log_mass`."""
@@ -178,12 +187,16 @@ class Fit:
 
     def impute(self, data: Boxes, *, covariates: Any = None) -> predict.Imputation:
         """The mean and standard deviation of every entry's latent value, given its row."""
-        with self._applied_to(data, covariates) as rows:
-            return predict.impute(self.parameters, rows, as_key(0), predict.default_points(rows) // 4)
+        with self.applied_to(data, covariates) as rows:
+            return predict.impute(
+                self.parameters, rows, as_key(0), predict.default_points(rows) // 4
+            )
 
-    def level_probabilities(self, data: Boxes, *, covariates: Any = None) -> dict[str | int, np.ndarray]:
+    def level_probabilities(
+        self, data: Boxes, *, covariates: Any = None
+    ) -> dict[str | int, np.ndarray]:
         """For each ordinal column, by name or index, shape (rows, levels). A seen level has 1."""
-        with self._applied_to(data, covariates) as rows:
+        with self.applied_to(data, covariates) as rows:
             points = predict.default_points(rows) // 4
             return predict.level_probabilities(self.parameters, rows, as_key(0), points)
 
@@ -193,14 +206,24 @@ class Fit:
         """n independent sets of latent values inside the boxes, at the fitted parameters."""
         if n < 1:
             raise ValueError(f"n must be at least 1, not {n}.")
-        with self._applied_to(data, covariates) as rows:
+        with self.applied_to(data, covariates) as rows:
             return predict.draw(self.parameters, rows, as_key(key), n)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes under their own names, ready for JSON. NaN is None."""
         described = [*field_names(self.model), "mean", "covariance", "correlation"]
         model = {name: getattr(self.model, name) for name in described}
-        others = ("converged", "aic", "bic", "names", "covariate_names", "levels", "thresholds", "coef", "trace")
+        others = (
+            "converged",
+            "aic",
+            "bic",
+            "names",
+            "covariate_names",
+            "levels",
+            "thresholds",
+            "coef",
+            "trace",
+        )
         return storage.plain(
             {"model": {"family": name_of(type(self.model))} | model}
             | {name: getattr(self, name) for name in (*_PLAIN_FIELDS, *others)}
@@ -232,7 +255,9 @@ def _rebuild(record: dict[str, Any], family: type[AbstractFamily]) -> Fit:
     model = family(**{name: _floats(record["model"][name]) for name in field_names(family)})
     uncertainty = None
     if saved := record["uncertainty"]:
-        stderr, sandwich = ({k: _floats(v) for k, v in saved[kind].items()} for kind in ("stderr", "sandwich"))
+        stderr, sandwich = (
+            {k: _floats(v) for k, v in saved[kind].items()} for kind in ("stderr", "sandwich")
+        )
         covariance = None if saved["covariance"] is None else _floats(saved["covariance"])
         uncertainty = Uncertainty(stderr, sandwich, saved["names"], covariance)
     return Fit(

@@ -108,22 +108,30 @@ class Sample:
         self.weight_norm = float(np.linalg.norm(data.weights))
         self.needs_plan = data.kind == "cells"
         self.is_simulated = self.needs_plan and data.dim > 1
-        rows, shares = _lay_out(data.weights if self.is_simulated else np.ones(max(data.rows, LANES)))
+        rows, shares = _lay_out(
+            data.weights if self.is_simulated else np.ones(max(data.rows, LANES))
+        )
         self._share = shares / shares.min()
         self.batches, self.ranks = zip(*_batches(data, rows[rows < data.rows]))
         self.plans: list[Any] = [None] * len(self.batches)
-        self.seeds = np.random.default_rng(seed).integers(2**32, size=(len(self.batches), 2), dtype=np.uint32)
+        self.seeds = np.random.default_rng(seed).integers(
+            2**32, size=(len(self.batches), 2), dtype=np.uint32
+        )
         self.level = 1.0
 
         narrowest = np.diagonal(start.standard.law.chol).min()
         single = self.is_simulated and narrowest > 0.01 and self.weight < 1e9
         uneven = data.is_exact.any() or data.is_missing.mean() > 0.1
         reorder = self.is_simulated and bool(uneven or narrowest < 0.35 or data.rows <= 1024)
-        self.options = Options(np.float32 if single else np.float64, reorder, chart.size <= _DENSE_SIZE)
+        self.options = Options(
+            np.float32 if single else np.float64, reorder, chart.size <= _DENSE_SIZE
+        )
 
     def blocks(self, level: float) -> np.ndarray:
         """The blocks of points in each of a row's two integrals, for each chunk."""
-        wanted = 2 ** np.round(np.log2(level * self._share)) if self.is_simulated else 0 * self._share
+        wanted = (
+            2 ** np.round(np.log2(level * self._share)) if self.is_simulated else 0 * self._share
+        )
         return np.clip(wanted, 1, _MAX_BLOCKS).astype(np.int32)
 
     def work(self, level: float | None = None) -> float:
@@ -200,7 +208,9 @@ class Sample:
         live[chart.linear.stop :] += unused_skew
         live[chart.at["shape"].stop :] += slots - shapes
         if with_information:
-            information = information[np.ix_(live, live)] if self.options.dense else information[live]
+            information = (
+                information[np.ix_(live, live)] if self.options.dense else information[live]
+            )
             information = (information + information.T) / 2
         bias = _BIAS_LEFT * bias
         return Reading(

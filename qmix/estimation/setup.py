@@ -81,7 +81,11 @@ def _template(family: Any, data: Boxes) -> Parameters:
     given = family if isinstance(family, Parameters) else None
     family = family_of(family)
     if isinstance(family, type) and issubclass(family, AbstractFamily):
-        fields = {"loc": np.zeros(data.dim), "scatter": np.eye(data.dim), "skew": np.zeros(data.dim)}
+        fields = {
+            "loc": np.zeros(data.dim),
+            "scatter": np.eye(data.dim),
+            "skew": np.zeros(data.dim),
+        }
         fields |= {name: shape.start for name, shape in shapes_of(family).items()}
         family = family(**{name: fields[name] for name in field_names(family) if name in fields})
     elif not isinstance(family, AbstractFamily):
@@ -155,12 +159,16 @@ def _ordered_thresholds(start: Values, values: Values, held: Held, cuts: tuple[i
         if (np.diff(values["thresholds"][known]) <= 0).any():
             raise ValueError(f"The fixed thresholds of column {j} must be increasing.")
         shift = values["thresholds"][known] - start["thresholds"][known]
-        moved["thresholds"][own] += np.interp(start["thresholds"][own], start["thresholds"][known], shift)
+        moved["thresholds"][own] += np.interp(
+            start["thresholds"][own], start["thresholds"][known], shift
+        )
         moved["loc"][j] += shift.mean()
     return start | moved
 
 
-def _automatic_start(data: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool) -> Values:
+def _automatic_start(
+    data: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool
+) -> Values:
     ordinal = ordinal_columns(data)
     start = dict(values)
     if any(data.cuts):
@@ -168,12 +176,16 @@ def _automatic_start(data: Boxes, values: Values, held: Held, pinned: np.ndarray
     sample = thin(data, _START_ROWS)
     lower, upper, _ = latent_bounds(sample, start.get("thresholds"))
     mean = np.where(held["loc"] & (data.covariates is None), values["loc"], np.nan)
-    deviation = np.where(np.diagonal(held["scatter"]), np.sqrt(np.diagonal(values["scatter"])), np.nan)
+    deviation = np.where(
+        np.diagonal(held["scatter"]), np.sqrt(np.diagonal(values["scatter"])), np.nan
+    )
     mean, deviation = np.where(ordinal, 0, mean), np.where(ordinal | pinned, 1, deviation)
     free_covariates = np.zeros(0, bool)
     if sample.covariates is not None:
         free_covariates = ~held["coef"].all(1)
-        offset = sample.covariates[:, ~free_covariates] @ values["coef"][~free_covariates] * ~ordinal
+        offset = (
+            sample.covariates[:, ~free_covariates] @ values["coef"][~free_covariates] * ~ordinal
+        )
         lower, upper = lower - offset, upper - offset
     return start | gaussian_start(sample, lower, upper, mean, deviation, robust, free_covariates)
 
@@ -220,7 +232,9 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
         raise ValueError("There are no rows to fit: every weight is 0.")
     data = _drop_unused_levels(merge_rows(data))
     template = _template(family, data)
-    if (count := sum(np.size(v) for v in values_of(template).values()) - data.dim**2 // 2) > MAX_PARAMETERS:
+    if (
+        count := sum(np.size(v) for v in values_of(template).values()) - data.dim**2 // 2
+    ) > MAX_PARAMETERS:
         raise ValueError(f"The model has about {count} parameters; the limit is {MAX_PARAMETERS}.")
     is_instance = not isinstance(family, type)
     values, held = _hold(fixed, template, is_instance)
@@ -240,7 +254,9 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
         undetermined["coef"] |= aliased[:, None]
         faults += collinear
     undetermined = Held({name: undetermined[name] & ~held[name] for name in values})
-    values = {name: np.where(undetermined[name], placeholders[name], values[name]) for name in values}
+    values = {
+        name: np.where(undetermined[name], placeholders[name], values[name]) for name in values
+    }
     held = Held({name: held[name] | undetermined[name] for name in values})
     too_few = identify.too_few_rows(data, held) if data.rows else []
     faults += too_few or identify.unseen_pairs(data, held)
@@ -274,5 +290,16 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
     pinned = pinned | np.diagonal(undetermined["scatter"])
     hopeless = bool(too_few) or not data.rows
     return Setup(
-        template, data, held, undetermined, chart, pinned, pivot, floating, starts, notes, faults, hopeless
+        template,
+        data,
+        held,
+        undetermined,
+        chart,
+        pinned,
+        pivot,
+        floating,
+        starts,
+        notes,
+        faults,
+        hopeless,
     )

@@ -135,7 +135,13 @@ def make_definite(matrix: Matrix, floor: float) -> Matrix:
 
 
 def gaussian_start(
-    data: Boxes, lower: Matrix, upper: Matrix, held_mean: Vector, held_deviation: Vector, robust: bool, free_covariates: np.ndarray
+    data: Boxes,
+    lower: Matrix,
+    upper: Matrix,
+    held_mean: Vector,
+    held_deviation: Vector,
+    robust: bool,
+    free_covariates: np.ndarray,
 ) -> dict[str, np.ndarray]:
     """loc, scatter and coef for latent bounds `lower` and `upper`.
 

@@ -84,7 +84,9 @@ def _over_chunks(count: Array, visit: Callable[[Array], Any], merge: Callable, l
 
 
 @_compiled
-def plan_batch(standard: Standard, batch: Boxes, count: Int[Array, ""], options: Options) -> RowPlan:
+def plan_batch(
+    standard: Standard, batch: Boxes, count: Int[Array, ""], options: Options
+) -> RowPlan:
     law = cast(standard.law, options.dtype)
 
     def visit(index: Array) -> RowPlan:
@@ -159,7 +161,9 @@ def score_batch(
             shifts = skip(shifts, taken, law.mixing.quadrature_nodes > 1)
             row_plan = row_plan._replace(shifts=shifts)
         scores = row_scores(law, cells, row_plan, Effort(BLOCK, blocks[index]), batch.kind)
-        flat = _flatten(scores, design, level, cast(whitening, dtype), batch.cuts, law.skew is not None)
+        flat = _flatten(
+            scores, design, level, cast(whitening, dtype), batch.cuts, law.skew is not None
+        )
 
         if simulated:
             flat = lax.cond(rank.any(), _pool, lambda flat, _: flat, flat, first)

@@ -18,7 +18,9 @@ def _boundaries(summit: Summit) -> list[str]:
     for name, side in zip(shapes.free, summit.limits):
         if side:
             end = "high" if side > 0 else "low"
-            label = f"{shapes.anchor} {name}" if shapes.anchor and shapes.shapes[name].scaling else name
+            label = (
+                f"{shapes.anchor} {name}" if shapes.anchor and shapes.shapes[name].scaling else name
+            )
             meaning = shapes.family.limit_notes.get((name, end), "")
             limit = shapes.shapes[name].limits[int(side > 0)]
             notes.append(
@@ -28,7 +30,11 @@ def _boundaries(summit: Summit) -> list[str]:
     if summit.singular is not None:
         columns = np.flatnonzero(np.abs(summit.singular) > 0.05)
         listed = list_columns(setup.data.names, columns)
-        cause = f"{listed} depend perfectly on each other" if len(columns) > 1 else f"the scale of {listed} runs off"
+        cause = (
+            f"{listed} depend perfectly on each other"
+            if len(columns) > 1
+            else f"the scale of {listed} runs off"
+        )
         notes.append(f"The likelihood is greatest at a singular scatter: {cause}.")
     return notes
 
@@ -39,7 +45,9 @@ def judge(summit: Summit, flat: Vectors, accuracy: float) -> tuple[Status, list[
     ridge = []
     if len(flat):
         labels = np.array(chart.labels())[involved(summit.point, flat)].tolist()
-        listed = ", ".join(labels[:20]) + (f" and {len(labels) - 20} more" if len(labels) > 20 else "")
+        listed = ", ".join(labels[:20]) + (
+            f" and {len(labels) - 20} more" if len(labels) > 20 else ""
+        )
         hint = " Hold some with fixed=, or fit a simpler family."
         if any(label.startswith("coef") for label in labels):
             hint = " The covariates may separate the responses perfectly."

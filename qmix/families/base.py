@@ -158,7 +158,9 @@ class AbstractFamily(AbstractModel):
 
     @final
     def standardized(self) -> Standard:
-        return make_standard({name: getattr(self, name) for name in field_names(self)}, _mixing(self))
+        return make_standard(
+            {name: getattr(self, name) for name in field_names(self)}, _mixing(self)
+        )
 
     @final
     def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
@@ -171,7 +173,9 @@ class AbstractFamily(AbstractModel):
         is_finite = xp.isfinite(table)
         boxes = Boxes.exact(xp.where(is_finite, table, 0)).replace(kind="exact")
         elsewhere = xp.where(xp.isnan(table).any(1), np.nan, -np.inf).astype(table.dtype)
-        return jnp.where(is_finite.all(1), self.log_mass(boxes), elsewhere).reshape(values.shape[:-1])
+        return jnp.where(is_finite.all(1), self.log_mass(boxes), elsewhere).reshape(
+            values.shape[:-1]
+        )
 
     @final
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:

@@ -26,11 +26,15 @@ class Parameters(AbstractModel):
     coef: Numbers | None
     thresholds: list[Numbers] | None
 
-    def __init__(self, family: AbstractFamily, coef: Any = None, thresholds: Sequence | None = None):
+    def __init__(
+        self, family: AbstractFamily, coef: Any = None, thresholds: Sequence | None = None
+    ):
         self.family = family
         self.coef = None if coef is None else as_array(coef)
         if self.coef is not None and self.coef.shape[1:] != (family.dim,):
-            raise ValueError(f"coef must have shape (covariates, {family.dim}), not {self.coef.shape}.")
+            raise ValueError(
+                f"coef must have shape (covariates, {family.dim}), not {self.coef.shape}."
+            )
         self.thresholds = None
         if thresholds is not None:
             if len(thresholds) != family.dim:

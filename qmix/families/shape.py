@@ -10,7 +10,11 @@ from qmix.special.arrays import Numbers, as_array, namespace
 
 Domain = Literal["positive", "real", "probability"]
 
-_DEFAULT_LIMITS = {"positive": (1e-4, 1e4), "real": (-100.0, 100.0), "probability": (1e-6, 1 - 1e-6)}
+_DEFAULT_LIMITS = {
+    "positive": (1e-4, 1e4),
+    "real": (-100.0, 100.0),
+    "probability": (1e-6, 1 - 1e-6),
+}
 
 
 class Shape(NamedTuple):
@@ -59,4 +63,6 @@ def shape_field(
 
 def shapes_of(family: Any) -> dict[str, Shape]:
     """The shape parameters of a family or its class, by name."""
-    return {f.name: f.metadata["shape"] for f in dataclasses.fields(family) if "shape" in f.metadata}
+    return {
+        f.name: f.metadata["shape"] for f in dataclasses.fields(family) if "shape" in f.metadata
+    }

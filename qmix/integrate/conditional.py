@@ -37,7 +37,9 @@ def _moment_limits(law: Law, cells: Cells) -> tuple[Array, Array]:
     bounded = jnp.isfinite(cells.lower) & jnp.isfinite(cells.upper)
     skew = jnp.zeros_like(cells.lower[:, :1]) if law.skew is None else law.skew[:, None]
     # As z grows x runs along the skew. If that leaves the box, the box cuts the tail off.
-    cut_off = (((skew > 0) & jnp.isfinite(cells.upper)) | ((skew < 0) & jnp.isfinite(cells.lower))).any(0)
+    cut_off = (
+        ((skew > 0) & jnp.isfinite(cells.upper)) | ((skew < 0) & jnp.isfinite(cells.lower))
+    ).any(0)
     of_z = jnp.where(cut_off, jnp.inf, law.mixing.tail_index + bounded.sum(0) / 2)
     return of_z, jnp.where(bounded, jnp.inf, jnp.where(skew == 0, 2 * of_z, of_z))
 
@@ -60,7 +62,11 @@ def box_moments(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> Moment
         index = last.reshape((1,) * (values.ndim - 1) + (-1,))
         return jnp.take_along_axis(jnp.broadcast_to(values, shape), index, 0)[0]
 
-    final_cells, below, diagonal = Cells(*map(at_last, axes.cells)), at_last(axes.below), at_last(axes.diagonal)
+    final_cells, below, diagonal = (
+        Cells(*map(at_last, axes.cells)),
+        at_last(axes.below),
+        at_last(axes.diagonal),
+    )
     skew = None if axes.skew is None else at_last(axes.skew)
 
     def conditional(path: Walk) -> tuple[Paths, Paths]:
@@ -129,4 +135,6 @@ def box_draw(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> Float[Arr
     shares = jnp.cumsum(jax.nn.softmax(log_weight + path.log_weight, axis=0), axis=0)
     chosen = (shares[:-1] < plan.shifts[-1] * 2.0**-32).sum(0, keepdims=True)
     draws = jnp.take_along_axis(path.draws, chosen[None], 1)
-    return frame.restore(_values(frame, axes, draws, jnp.take_along_axis(path.inverse_root, chosen, 0))[:, 0])
+    return frame.restore(
+        _values(frame, axes, draws, jnp.take_along_axis(path.inverse_root, chosen, 0))[:, 0]
+    )

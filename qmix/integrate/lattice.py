@@ -56,7 +56,11 @@ def skip(shifts: UInt32[Array, "coordinates rows"], points: Array, mixed: bool) 
 
 
 def uniforms(
-    block: Array, size: int, shifts: UInt32[Array, "coordinates rows"], dtype: DTypeLike, mixed: bool
+    block: Array,
+    size: int,
+    shifts: UInt32[Array, "coordinates rows"],
+    dtype: DTypeLike,
+    mixed: bool,
 ) -> tuple[Float[Array, "size rows"], Float[Array, "dim size rows"]]:
     """The `block`-th run of `size` points, strictly inside the unit cube even in float32.
 

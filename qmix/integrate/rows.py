@@ -155,7 +155,9 @@ def _given_or_new(
     plan: Plan | None, law: Law, cells: Cells, data: Boxes, key: PRNGKeyArray | None, points: int
 ) -> Plan:
     if plan is None or (plan.rows is None and data.kind != "cells"):
-        return Plan(plan_cells(law, cells, as_key(key)), _power_of_two(plan.points if plan else points))
+        return Plan(
+            plan_cells(law, cells, as_key(key)), _power_of_two(plan.points if plan else points)
+        )
     check_plan(plan, data)
     return plan
 

@@ -115,7 +115,10 @@ def to_cells(standard: Standard, data: Boxes, dtype: Any) -> tuple[Cells, Number
     width = rescale(width)
     width = namespace(width, data.is_exact).where(data.is_exact, 1, width)
     with np.errstate(over="ignore"):
-        arrays = [jnp.asarray(a.T, dtype) for a in (rescale(lower - center), rescale(upper - center), width)]
+        arrays = [
+            jnp.asarray(a.T, dtype)
+            for a in (rescale(lower - center), rescale(upper - center), width)
+        ]
     log_jacobian = -(data.is_exact * namespace(scale).log(scale)).sum(1)
     return Cells(*arrays, jnp.asarray(data.is_exact.T)), log_jacobian  # pyright: ignore
 

@@ -25,7 +25,12 @@ def _solve_linear(operator: Callable[[Vector], Vector], target: Vector) -> Vecto
     size = jnp.abs(target).max()
     unit = target / jnp.where(size > 0, size, 1)
     solution = gmres(
-        operator, unit, tol=tolerance, restart=min(len(target), 60), maxiter=5, solve_method="incremental"
+        operator,
+        unit,
+        tol=tolerance,
+        restart=min(len(target), 60),
+        maxiter=5,
+        solve_method="incremental",
     )[0]
     solved = jnp.linalg.norm(operator(solution) - unit) <= 300 * tolerance * jnp.linalg.norm(unit)
     return jnp.where(solved, solution * size, jnp.nan)

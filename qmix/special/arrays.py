@@ -31,6 +31,10 @@ def as_array(value: Any) -> Numbers:
 
 def add_origin(origin: Numbers, offset: Numbers) -> Numbers:
     """origin + offset, as NumPy float64 if the origin is and JAX would round it."""
-    if namespace(origin) is np and origin.dtype != jnp.result_type(origin) and not is_traced(offset):
+    if (
+        namespace(origin) is np
+        and origin.dtype != jnp.result_type(origin)
+        and not is_traced(offset)
+    ):
         return origin + np.asarray(offset)
     return origin + offset

@@ -1,0 +1,3 @@
+from qmix.cli.main import main
+
+main()
