@@ -43,9 +43,7 @@ def problems():
 
 def main():
     describe_machine()
-    print(
-        "problem | rows | status | passes | seconds | claimed | measured | log L error claimed | measured"
-    )
+    print("problem | rows | status | passes | seconds | claimed | measured | the same for log L")
     for seed, (label, law, quantizer, rows) in enumerate(problems()):
         data = simulate(law, quantizer, rows, seed)
         seconds, fit = timed(qmix.fit, type(law), data)
@@ -53,7 +51,7 @@ def main():
         measured = distance(vars(fit.model), exact.model, exact.stderr)
         print(
             f"{label} | {rows} | {fit.status} | {fit.steps} | {seconds:.1f} | "
-            f"{fit.integration_error:.3f} | {measured:.3f} | {fit.log_likelihood_error:.2g} | "
+            f"{fit.integration_error:.3f} | {measured:.3f} | {fit.log_likelihood_error:.2g}, "
             f"{abs(fit.log_likelihood - exact.log_likelihood):.2g}",
             flush=True,
         )

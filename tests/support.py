@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -27,6 +28,11 @@ LAWS = {
         loc=LOC, scatter=SCATTER, skew=SKEW, lam=-1.0, delta=1.2, gamma=0.8
     ),
 }
+
+
+def fresh(name):
+    """JAX 0.10 remembers an array that a float64 trace closed over, and then fails in float32."""
+    return jax.tree.map(np.copy, LAWS[name])
 
 
 def mixing_law(law):

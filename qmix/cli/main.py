@@ -27,7 +27,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 
 _OPTIONAL_VALUES = ("--ordinal", "--log")
 _KEYWORDS = re.compile(
-    r"\b(columns|drop|ordinal|levels|weights|thresholds|rounded|sheet|decimal|fixed)=(?:\['low', 'mid', 'high'\])?"
+    r"\b(columns|drop|ordinal|levels|weights|thresholds|rounded|sheet|decimal|fixed)="
+    r"(?:\['low', 'mid', 'high'\])?"
 )
 
 

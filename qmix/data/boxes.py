@@ -157,6 +157,11 @@ class Boxes(eqx.Module):
         return (self.lower == -np.inf) & (self.upper == np.inf)
 
     @property
+    def is_ordinal(self) -> np.ndarray:
+        """For each column."""
+        return np.array([labels is not None for labels in self.levels])
+
+    @property
     def cuts(self) -> tuple[int, ...]:
         """The number of unknown thresholds in each column."""
         return tuple(max(len(labels) - 1, 0) if labels else 0 for labels in self.levels)

@@ -33,7 +33,7 @@ def check_weights(weights: np.ndarray) -> None:
     if bad.any():
         row = np.unravel_index(bad.argmax(), bad.shape)[-1]
         raise ValueError(
-            f"The weight of row {row} is {weights[bad][0]}: weights must be finite and not negative."
+            f"The weight of row {row} is {weights[bad][0]}: it must be finite and not negative."
         )
 
 

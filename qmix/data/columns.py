@@ -18,7 +18,8 @@ Names = str | Sequence[str]
 
 _BOUND = re.compile(r"(?:(.+)[_ ])?(lower|upper)", re.I)
 _IDENTIFIER = re.compile(
-    r"(?i:(.*[_ .])?id|index|key|row|rownames?|case|subject|participant|respondent|unnamed.*)|.*[a-z]I[dD]"
+    r"(?i:(.*[_ .])?id|index|row|rownames?|case|subject|participant|respondent|unnamed.*)"
+    r"|.*[a-z]I[dD]"
 )
 _COUNT = re.compile(r"weights?|counts?|freq|frequency|n", re.I)
 _MOST_CATEGORIES = 100
@@ -101,7 +102,7 @@ def _refuse_identifier(table: Table, name: str) -> None:
             )
     values = table.bounds(name)[0]
     is_whole = bool(np.isfinite(values).all() and (values == np.round(values)).all())
-    counts_rows = len(values) >= 12 and (np.diff(values) == 1).all()
+    counts_rows = is_whole and len(values) >= 12 and (np.diff(values) == 1).all()
     if is_whole and (counts_rows or _IDENTIFIER.fullmatch(name)):
         raise ValueError(
             f"Column {name!r} looks like an identifier. Leave it out with drop=, or list it in "
@@ -176,7 +177,8 @@ def _covariates(table: Table, names: list[str]) -> dict[str, np.ndarray]:
         ]
         if len(categories) > _MOST_CATEGORIES:
             raise ValueError(
-                f"The covariate {name!r} has {len(categories)} categories; the limit is {_MOST_CATEGORIES}."
+                f"The covariate {name!r} has {len(categories)} categories; "
+                f"the limit is {_MOST_CATEGORIES}."
             )
         if len({c.lower() for c in categories}) < len(categories):
             raise ValueError(

@@ -69,10 +69,11 @@ def _sheet_lines(path: Path, sheet: str | None) -> Lines:
 
     try:
         book = CalamineWorkbook.from_path(path)
-        used = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+        sheets = {n: book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names}
+        used = [name for name, cells in sheets.items() if cells.height]
         if sheet not in used and (sheet is not None or len(used) != 1):
             raise ValueError(f"{path} has data on the sheets {used}. Choose one with sheet=.")
-        rows = book.get_sheet_by_name(sheet or used[0]).to_python(skip_empty_area=False)
+        rows = sheets[sheet or used[0]].to_python(skip_empty_area=False)
     except CalamineError as error:
         raise ValueError(f"{path} cannot be read as a spreadsheet: {error}") from None
     texts = (

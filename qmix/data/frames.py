@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from qmix.data.boxes import Boxes

@@ -64,10 +64,6 @@ def parse_fixed(fixed: Fixed, values: Values) -> Held:
     return held
 
 
-def ordinal_columns(data: Boxes) -> np.ndarray:
-    return np.array([levels is not None for levels in data.levels])
-
-
 def _nonzero_held(values: Values, held: Held, name: str) -> Numbers:
     """For each column, whether an entry of this parameter is held away from zero."""
     dim = len(values["scatter"])
@@ -84,7 +80,7 @@ def _held_thresholds(held: Held, data: Boxes) -> np.ndarray:
 
 def free_origins(held: Held, data: Boxes) -> np.ndarray:
     """The ordinal columns whose location the data cannot tell from their thresholds."""
-    return ordinal_columns(data) & (_held_thresholds(held, data) == 0)
+    return data.is_ordinal & (_held_thresholds(held, data) == 0)
 
 
 def free_scales(values: Values, held: Held, data: Boxes) -> tuple[Numbers, Numbers]:
@@ -101,7 +97,7 @@ def free_scales(values: Values, held: Held, data: Boxes) -> tuple[Numbers, Numbe
     single = (least == greatest) & ~(low & high).any(0)
     pivot = xp.where(single, least, values["loc"])
 
-    ordinal = ordinal_columns(data)
+    ordinal = data.is_ordinal
     pivot = xp.where(ordinal, values["loc"], pivot)
     anchored = held["loc"] & (values["loc"] != pivot)
     if "thresholds" in values:

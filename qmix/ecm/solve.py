@@ -15,9 +15,10 @@ from qmix.ecm.constraints import Fixed
 from qmix.ecm.step import Problem, ecm_map, move_back, pose
 from qmix.families.parameters import AnyModel, Values, family_of, values_of, with_values
 from qmix.families.shape import Shape, shapes_of
-from qmix.integrate.rows import Plan, check_plan, full_precision, make_plan
+from qmix.integrate.rows import Plan, check_plan, make_plan
 from qmix.solvers.implicit import fixed_point
 from qmix.solvers.squarem import Squarem
+from qmix.special.sums import full_precision
 
 _WARM_UP_STEPS = (3, 5, 8)
 

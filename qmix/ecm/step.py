@@ -16,7 +16,6 @@ from qmix.ecm.constraints import (
     free_origins,
     free_scales,
     mixing_scale_is_free,
-    ordinal_columns,
     parse_fixed,
     pin_scales,
     rescale_mixing,
@@ -26,9 +25,10 @@ from qmix.ecm.maximization import normal_steps, slow_steps
 from qmix.ecm.shapes import ShapeChart
 from qmix.families.parameters import AnyModel, Values, family_of, values_of, with_values
 from qmix.families.shape import shapes_of
-from qmix.integrate.rows import Plan, check_plan, enter, full_precision
+from qmix.integrate.rows import Plan, check_plan, enter
 from qmix.integrate.standard import cast, make_standard
 from qmix.special.arrays import Numbers, add_origin, namespace
+from qmix.special.sums import full_precision
 
 
 class Problem(NamedTuple):
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
 
 
 def pose(
-    model: AnyModel, data: Boxes, fixed: Fixed, unit_scale: Any, structure: None
+    model: Any, data: Boxes, fixed: Fixed, unit_scale: Any, structure: None
 ) -> tuple[Problem, Numbers]:
     """The problem with the origin moved to the model's location, and that origin."""
     check_structure(structure)
@@ -58,7 +58,7 @@ def pose(
 
     origin = np.zeros(data.dim, dtype)
     if namespace(values["loc"], data.lower) is np:
-        origin = np.where(ordinal_columns(data), 0, values["loc"])
+        origin = np.where(data.is_ordinal, 0, values["loc"])
         data = data.replace(lower=data.lower - origin, upper=data.upper - origin)
         model = with_values(model, {"loc": values["loc"] - origin})
     data = cast(data, dtype).replace(is_exact=jnp.asarray(data.is_exact))

@@ -20,20 +20,21 @@ from qmix.estimation.start import level_shares, marginal_thresholds
 from qmix.families.base import AbstractFamily
 from qmix.families.parameters import Values, with_values
 from qmix.integrate.standard import Standard, make_standard, threshold_places
+from qmix.special.arrays import Numbers
 
 Vectors = Float[np.ndarray, "... size"]
 Matrix = Float[np.ndarray, "_ _"]
 
 
 @eqx.filter_jit
-def _shape_at(chart: ShapeChart, coordinates: np.ndarray, family: AbstractFamily) -> tuple:
+def _shape_at(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
     jacobian, (values, mixing) = chart.linearize(coordinates, family, 0.0)
     return jacobian, values, mixing, mixing.moment(1) if chart.anchor else 1.0
 
 
 @eqx.filter_jit
-def _mixing_center(family: AbstractFamily) -> np.ndarray:
-    return family.mixing().center  # pyright: ignore[reportReturnType]
+def _mixing_center(family: AbstractFamily) -> Numbers:
+    return family.mixing().center
 
 
 def _design_root(setup: Setup) -> Matrix:
@@ -65,7 +66,7 @@ def _threshold_root(setup: Setup) -> Matrix:
         slopes = np.diff(np.pad(np.diag(density[columns == j]), ((1, 1), (0, 0))), axis=0)
         information = slopes.T / level_shares(data, j) @ slopes
         blocks.append(linalg.inv(linalg.cholesky(information, lower=True)))
-    return linalg.block_diag(*blocks)
+    return np.asarray(linalg.block_diag(*blocks))
 
 
 class Chart:
@@ -85,7 +86,9 @@ class Chart:
         self.size = int(ends[-1])
         self.linear = slice(0, self.at["skew"].stop)
         self.design_root = _design_root(setup)
-        self.linear_root = linalg.block_diag(self.design_root, *[1.0] * ("skew" in held))
+        self.linear_root = np.asarray(
+            linalg.block_diag(self.design_root, *[1.0] * ("skew" in held))
+        )
         self.threshold_root = _threshold_root(setup)
 
         mask = self.flatten(held, np.zeros(sizes["shape"])).astype(bool)

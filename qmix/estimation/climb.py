@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qmix.estimation.boundary import sits_on_spike, weakest_axis
 from qmix.estimation.chart import Point, Vectors
 from qmix.estimation.curvature import Curvature, Secants, project
 from qmix.estimation.sample import Reading, Sample
@@ -23,6 +24,7 @@ _ERROR_EXPONENT = 0.65
 _LARGEST_RADIUS = 4.0
 _REPLAN_DISTANCE = 0.4
 _PATIENCE = 15
+_STRAIGHT = 0.5
 
 
 class Step(NamedTuple):
@@ -52,17 +54,8 @@ class Summit:
     integration_error: float
     limits: np.ndarray
     singular: np.ndarray | None
+    is_spike: bool
     finished: bool
-
-
-def weakest_axis(point: Point) -> tuple[float, np.ndarray, Vectors]:
-    """The correlation's least eigenvalue, its vector, and the unit whitened step that grows it."""
-    chart, chol = point.chart, point.standard.law.chol
-    left, values, right = np.linalg.svd(chol)
-    direction = np.zeros(chart.size)
-    square = right[-1][chart.row] * right[-1][chart.column]
-    direction[chart.at["scatter"]] = square * math.sqrt(2) / chart.root_two
-    return float(values[-1] ** 2), left[:, -1], direction
 
 
 class Climb:
@@ -120,8 +113,7 @@ class Climb:
         side = (reading.point.shape >= high).astype(int) - (reading.point.shape <= low)
         # Near a limit the score is mostly noise, so only a clear pull inward frees the shape.
         limits = np.where(side * reading.score[at] > -0.02, side, 0)
-        axes = np.eye(1 + len(limits), self.chart.size, at.start)[np.flatnonzero(limits)]
-        self.held = reading.point.held_directions(axes)
+        self.held = reading.point.held_directions(self._limit_axes(limits))
         changed = (limits != self.limits).any()
         self.limits = limits
         if changed:
@@ -131,6 +123,28 @@ class Climb:
         elif changed:
             reading = dataclasses.replace(reading, information=self.curvature.information)
             self.curvature = Curvature(reading, self.held, self.sample)
+
+    def _size(self, step: Vectors, score: Vectors) -> float:
+        """A step's length in standard errors: over all parameters, or in one shape if longer."""
+        curvature = self.curvature
+        axes = np.eye(len(self.limits), self.chart.size, self.chart.at["shape"].start)
+        return max(
+            math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
+            math.sqrt(curvature.mean_square(curvature.without(step, curvature.flat))),
+            *(abs(a @ step) / (2 * curvature.deviation(a)) for a in axes[self.limits == 0]),
+        )
+
+    def _bend(self, step: Vectors) -> float:
+        """About how many standard errors a straight step strays from a shape's curved ridge."""
+        return np.abs(step[self.chart.at["shape"]]).sum() ** 2 * math.sqrt(self.sample.weight)
+
+    def _height_of_ridge(self, reading: Reading) -> float:
+        """What the well-determined directions would add to the log-likelihood at a reading."""
+        score = project(reading.score, reading.point.held_directions(self._limit_axes(self.limits)))
+        return float(score @ self.curvature.solve(score, 0.03 * self.sample.weight)) / 2
+
+    def _limit_axes(self, limits: np.ndarray) -> Vectors:
+        return np.eye(len(limits), self.chart.size, self.chart.at["shape"].start)[limits != 0]
 
     def _propose(self) -> Step:
         curvature, point = self.curvature, self.here.point
@@ -144,21 +158,14 @@ class Climb:
             return project(curvature.without(step, idle), self.held)
 
         step, damping = solve(0.0), 0.0
-        shape = self.chart.at["shape"]
-        axes = np.eye(len(self.limits), self.chart.size, shape.start)
-        size = max(
-            math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
-            math.sqrt(curvature.mean_square(curvature.without(step, curvature.flat))),
-            *(
-                abs(axis @ step) / (2 * curvature.deviation(axis))
-                for axis in axes[self.limits == 0]
-            ),
-        )
+        size = self._size(step, score)
+        if len(self.limits):  # secants can overstate a weak curvature, and so hide a long way to go
+            size = max(size, self._size(project(curvature.solve(score), self.held), score))
         while np.linalg.norm(step) > self.radius or (target := point.moved(step)) is None:
             damping = max(1.5 * damping, 0.1 * curvature.values.min())
             step = solve(damping)
-        step[shape] = target.shape - point.shape
-        return Step(step, target, (score + damping * step) @ step / 2, size, damping > 0)
+        step[self.chart.at["shape"]] = target.shape - point.shape
+        return Step(step, target, float((score + damping * step) @ step / 2), size, damping > 0)
 
     def _take(self, step: Step) -> None:
         here, length = self.here, float(np.linalg.norm(step.move))
@@ -170,12 +177,18 @@ class Climb:
             return
         new_score = here.point.rebase(trial.score, trial.point)
         gain = trial.log_likelihood - here.log_likelihood
-        by_scores = (here.score + new_score) @ step.move / 2
+        by_scores = float((here.score + new_score) @ step.move / 2)
         if abs(gain - by_scores) < self.sample.rounding:
             gain = by_scores  # float32 resolves the scores better than the sum
-        if length > 0.7:
+        fall = project(here.score - new_score, self.held)
+        is_bent = self._bend(step.move) ** 2 > _STRAIGHT * abs(step.move @ fall)
+        if length > 0.7 or is_bent:
             self.secants = Secants()
-        self.secants.add(step.move, project(here.score - new_score, self.held))
+        if not is_bent:
+            self.secants.add(step.move, fall)
+        elif gain < 0.4 * step.gain and -gain < 1e-3 * self.sample.weight:
+            # The step slid off the ridge, and the next will climb back: judge it by the ridge.
+            gain = max(gain, gain + self._height_of_ridge(trial) - self._height_of_ridge(here))
         if gain <= 0:
             self.radius = length / 2.5
             self.gains.append(0.0)
@@ -195,7 +208,7 @@ class Climb:
         # The plan follows the shape by itself, but only so far.
         distance = max(distance, np.abs(self.drift[self.chart.at["shape"]]).max(initial=0) / 5)
         is_noisier = self.here.log_likelihood_error > max(3 * self.planned_error, 0.05)
-        return distance > _REPLAN_DISTANCE or is_noisier
+        return bool(distance > _REPLAN_DISTANCE) or is_noisier
 
     def _has_stalled(self) -> bool:
         """Whether many steps have gained next to nothing, as they do on the way to a boundary."""
@@ -222,9 +235,9 @@ class Climb:
         return min(0.03 * self.accuracy, 0.003 if self.sample.is_simulated else 1e-5)
 
     def _is_short(self, step: Step) -> bool:
-        """Whether the step can be taken unevaluated. A ridge's bend grows as its length squared."""
-        bend = np.abs(step.move[self.chart.at["shape"]]).sum() ** 2 * math.sqrt(self.sample.weight)
-        return not step.is_damped and bend < 0.5 and np.abs(step.move).max(initial=0) < 0.2
+        """Whether the step can be taken unevaluated."""
+        is_straight = self._bend(step.move) < 0.5
+        return not step.is_damped and is_straight and np.abs(step.move).max(initial=0) < 0.2
 
     def _wanted_level(self, error: float) -> float:
         """The level of points for the accuracy that was asked, or for more if that is cheap."""
@@ -269,7 +282,7 @@ class Climb:
         self.previous_size = math.inf
 
     def _try_shape_limits(self, step: Step, settled: bool) -> bool:
-        """Jumps to a shape's limit once the data cannot tell it from here. Steps would only crawl."""
+        """Jumps to a shape's limit once the data cannot tell it from here: steps would crawl."""
         chart, here = self.chart, self.here
         shapes, box = chart.setup.shape_chart, chart.setup.shape_chart.box
         for k in np.flatnonzero(self.limits == 0):
@@ -339,6 +352,8 @@ class Climb:
             stuck = self._has_stalled() or step.size < 0.2 * self._tolerance
             if self.passes >= max_passes or self._has_collapsed():
                 break
+            if self.radius < 0.03 and sits_on_spike(self.here.point):
+                break
             settled = stuck or (self._remaining(step) < self._tolerance and self._is_short(step))
             if self._try_shape_limits(step, settled):
                 continue
@@ -358,8 +373,11 @@ class Climb:
             self._take(step)
 
         here, is_singular = self.here, self.singular is not None
+        is_spike = sits_on_spike(here.point)
         leaps = settled and not is_singular and self._is_short(step)
-        remaining = 0.0 if is_singular else self._remaining(step) if leaps else step.size
+        remaining = (
+            0.0 if is_singular or is_spike else self._remaining(step) if leaps else step.size
+        )
         return Summit(
             step.target if leaps else here.point,
             here,
@@ -368,5 +386,6 @@ class Climb:
             math.hypot(self.curvature.integration_error(here), remaining),
             self.limits,
             self.singular,
-            settled or is_singular,
+            is_spike,
+            settled or is_singular or is_spike,
         )

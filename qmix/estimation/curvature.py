@@ -21,7 +21,7 @@ def project(vectors: Vectors, held: Float[np.ndarray, "size held"]) -> Vectors:
 def free_eigen(
     matrix: np.ndarray, held: Float[np.ndarray, "size held"]
 ) -> tuple[np.ndarray, Vectors]:
-    """Eigenvalues, and eigenvectors as rows, of a symmetric matrix on the steps that are allowed."""
+    """Eigenvalues, and eigenvectors as rows, of a symmetric matrix on the allowed steps."""
     count = held.shape[1]
     if count:
         # Ruled-out directions get the largest eigenvalues, and are dropped.
@@ -32,7 +32,7 @@ def free_eigen(
 
 
 def _capped(information: np.ndarray, sample: Sample) -> np.ndarray:
-    """Far from the maximum, squared scores dwarf the curvature. Only that of skew and thresholds is unbounded."""
+    """Far from the maximum, squared scores dwarf a curvature that has a bound. Most have one."""
     diagonal = np.diagonal(information) if information.ndim == 2 else information
     factor = 1 / np.maximum(diagonal / (30 * sample.weight), 1)
     factor[sample.chart.at["skew"]] = factor[sample.chart.at["thresholds"]] = 1

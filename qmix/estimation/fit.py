@@ -76,6 +76,8 @@ def _first_points(chart: Chart, accuracy: float, seed: int, progress: Progress) 
     setup = chart.setup
     starts = [chart.point(values) for values in setup.starts]
     rows = max(_SUBSAMPLE_ROWS, 40 * chart.size)
+    if setup.shape_chart.free:  # a shape has no good start, so even a small subsample pays
+        rows = min(rows, max(setup.data.rows // 6, 8 * chart.size, 1024))
     if setup.data.rows < 4 * rows:
         return starts
     sample = Sample(thin(setup.data, rows), chart, starts[-1], seed + 1, progress)
@@ -152,8 +154,8 @@ def _estimate(
         status=status,
         notes=notes + setup.notes,
         steps=steps,
-        uncertainty=None if setup.hopeless else measure,
-        is_quick=setup.hopeless or information.is_quick(sample),
+        uncertainty=None if setup.hopeless or summit.is_spike else measure,
+        is_quick=setup.hopeless or summit.is_spike or information.is_quick(sample),
     )
 
 

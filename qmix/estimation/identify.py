@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import linalg
 
 from qmix.data.boxes import Boxes
 from qmix.data.checks import column_label
-from qmix.ecm.constraints import Held, ordinal_columns
+from qmix.ecm.constraints import Held
 from qmix.families.parameters import Values
 
 
@@ -26,7 +25,7 @@ def empty_columns(data: Boxes, values: Values, held: Held) -> tuple[np.ndarray, 
     can_reach = ~held["loc"] | ((floor <= values["loc"]) & (values["loc"] <= ceiling))
     open_ended = ~held["loc"] & (np.isinf(floor) | np.isinf(ceiling))
     runs_off = (can_reach & ~np.diagonal(held["scatter"])) | open_ended
-    constant &= (runs_off | ordinal_columns(data)) & ~unseen
+    constant &= (runs_off | data.is_ordinal) & ~unseen
     unseen &= ~(held["loc"] & held["scatter"].all(0))
     notes = [
         f"{problem} {list_columns(data.names, np.flatnonzero(columns))}. Such a column is left "
@@ -70,6 +69,21 @@ def too_few_rows(data: Boxes, held: Held) -> list[str]:
     ]
 
 
+def too_few_cells(data: Boxes, count: int, extras: Sequence[str]) -> list[str]:
+    """A table of K cells has K - 1 free probabilities, and cannot tell more parameters."""
+    if not extras or data.covariates is not None or data.is_exact.any():
+        return []
+    cells = 1
+    for lower, upper, cuts in zip(data.lower.T, data.upper.T, data.cuts):
+        cells *= 1 + (cuts or int(np.isfinite(np.union1d(lower, upper)).sum()))
+        if cells > count:
+            return []
+    return [
+        f"The thresholds make only {cells} cells, too few to determine {count} parameters. "
+        f"Hold {' or '.join(extras)} with fixed=, or fit a simpler family."
+    ]
+
+
 def collinear_covariates(data: Boxes, held: Held) -> tuple[np.ndarray, list[str]]:
     """The covariates that the intercept and the earlier ones explain."""
     assert data.covariates is not None
@@ -77,9 +91,9 @@ def collinear_covariates(data: Boxes, held: Held) -> tuple[np.ndarray, list[str]
     free = ~held["coef"].all(1)
     design = data.covariates * free
     rounding = 1e-13 * np.linalg.norm(design, axis=0)
-    if not held["loc"].all() or ordinal_columns(data).any():
+    if not held["loc"].all() or data.is_ordinal.any():
         design = design - design.mean(0)
-    residuals = linalg.qr(design, mode="r")[0][:count]
+    residuals = np.asarray(np.linalg.qr(design, mode="r"))
     tolerance = 1e-7 * np.linalg.norm(residuals, axis=0) + rounding
     aliased = np.zeros(count, bool)
     for k in np.flatnonzero(free):

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from qmix.data.merge import thin
+from qmix.estimation.boundary import weakest_axis
 from qmix.estimation.chart import Point, Vectors
-from qmix.estimation.climb import Summit, weakest_axis
+from qmix.estimation.climb import Summit
 from qmix.estimation.curvature import FLAT, free_eigen, project
 from qmix.estimation.sample import Sample
 from qmix.estimation.sweep import BLOCK
@@ -194,9 +195,9 @@ def _unknown(summit: Summit, flat: Vectors) -> Values:
     }
     lost = (marks.shape > 0) | (summit.limits != 0)
     for name in np.array(setup.shape_chart.free)[lost]:
-        unknown[name] = np.True_
+        unknown[name] = np.ones((), bool)
         if setup.shape_chart.anchor:
-            unknown[setup.shape_chart.anchor] = np.True_
+            unknown[setup.shape_chart.anchor] = np.ones((), bool)
     unknown["correlation"] = unknown["scatter"] & ~np.eye(chart.dim, dtype=bool)
     if summit.singular is not None:
         columns = np.abs(summit.singular) > 0.05

@@ -1,5 +1,6 @@
 """Each column's observed and fitted cell shares, for checking a fit by eye."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple, final
 
@@ -36,20 +37,18 @@ def _edges(lower: np.ndarray, upper: np.ndarray, weights: np.ndarray) -> np.ndar
     if len(own) <= 1 or (len(own) < _MOST_CELLS and not is_exact.any()):
         return own
     points = representative(lower, upper)
-    even = np.linspace(
-        *np.quantile(points, [0.02, 0.98], weights=weights, method="inverted_cdf"), _BINS + 1
-    )
+    least, most = np.quantile(points, [0.02, 0.98], weights=weights, method="inverted_cdf")
+    even = np.linspace(least, most, _BINS + 1)
     if is_exact.any():
         return np.unique(even)
     return np.unique(own[np.minimum(np.searchsorted(own, even), len(own) - 1)])
 
 
 def _bin_labels(edges: np.ndarray) -> list[str]:
-    for digits in range(3, 16):
-        marks = [f"{edge:.{digits}g}" for edge in edges]
-        if len(set(marks)) == len(marks):
-            break
-    return [f"< {marks[0]}", *(f"{a} to {b}" for a, b in zip(marks, marks[1:])), f"≥ {marks[-1]}"]
+    choices = ([f"{edge:.{digits}g}" for edge in edges] for digits in range(3, 18))
+    marks = next(marks for marks in choices if len(set(marks)) == len(marks))
+    between = [f"{a} to {b}" for a, b in itertools.pairwise(marks)]
+    return [f"< {marks[0]}", *between, f"≥ {marks[-1]}"]
 
 
 @final
@@ -102,7 +101,7 @@ def _margin(fit: Fit, data: Boxes, column: int) -> Margin:
 
 
 def margins(fit: Fit, data: Boxes, columns: Iterable[int]) -> list[Margin]:
-    """Fitted shares average over the covariates. A cell that spans bins is shared out by the fit."""
+    """Fitted shares average over covariates. A cell that spans bins is shared out by the fit."""
     with fit.applied_to(data, None) as rows:
         check_match(fit.parameters.standardized(), rows)
         return [_margin(fit, rows, column) for column in columns]

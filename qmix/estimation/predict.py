@@ -65,7 +65,7 @@ def conform(
         seen = ~data.is_missing[:, j]
         if (known is None) != (given is None) and seen.any():
             raise ValueError(
-                f"Either the fit or the data, but not both, treat {column_label(names, j)} as ordinal."
+                f"Only one of the fit and the data treats {column_label(names, j)} as ordinal."
             )
         if known is not None and given is not None:
             index = np.array([known.index(label) if label in known else np.nan for label in given])
@@ -137,9 +137,7 @@ def level_probabilities(
 def _draw_cells(law: Any, cells: Any, plan: Any, key: PRNGKeyArray) -> Any:
     dim, rows = cells.lower.shape
     plan = plan._replace(shifts=jax.random.bits(key, (dim + 2, rows), jnp.uint32))
-    return map_rows(
-        lambda *chunk: box_draw(law, *chunk, Effort(_DRAW_POINTS, 1)), 32, cells, plan
-    ).T
+    return map_rows(lambda c, p: box_draw(law, c, p, Effort(_DRAW_POINTS, 1)), 32, cells, plan).T
 
 
 def draw(

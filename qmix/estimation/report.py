@@ -1,11 +1,11 @@
 """Results as tables, in text or HTML."""
 
 import html
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from tabulate import tabulate
 
 from qmix.families.names import name_of
@@ -113,7 +113,7 @@ def fit_report(fit: "Fit") -> Report:
         )
         pairs = [
             [f"{names[i]}, {names[j]}", *(cell for name in shown for cell in cells(name, i, j))]
-            for i, j in zip(*np.triu_indices(dim, 1))
+            for i, j in itertools.combinations(range(dim), 2)
         ]
         report.append(Grid(["pair", *(h for name in shown for h in (name, *error_header))], pairs))
     elif 1 < dim <= _MOST_IN_MATRIX:

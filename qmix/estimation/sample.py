@@ -63,7 +63,7 @@ def _lay_out(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     need = (np.maximum(weights / weights[-1], 1)) ** 0.7
     lanes, shares, start = [], [], 0
-    while start < len(need) and (need[start] > 1.5 or len(need) - start < LANES and not start):
+    while start < len(need) and (need[start] > 1.5 or (len(need) - start < LANES and not start)):
         ahead = need[start : start + LANES]
         unit = max(ahead[0] / 32, ahead[-1])
         if start + LANES > len(need):

@@ -15,7 +15,6 @@ from qmix.ecm.constraints import (
     free_origins,
     free_scales,
     mixing_scale_is_free,
-    ordinal_columns,
     parse_fixed,
     pin_scales,
 )
@@ -169,7 +168,7 @@ def _ordered_thresholds(start: Values, values: Values, held: Held, cuts: tuple[i
 def _automatic_start(
     data: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool
 ) -> Values:
-    ordinal = ordinal_columns(data)
+    ordinal = data.is_ordinal
     start = dict(values)
     if any(data.cuts):
         start["thresholds"] = marginal_thresholds(data)
@@ -182,7 +181,7 @@ def _automatic_start(
     mean, deviation = np.where(ordinal, 0, mean), np.where(ordinal | pinned, 1, deviation)
     free_covariates = np.zeros(0, bool)
     if sample.covariates is not None:
-        free_covariates = ~held["coef"].all(1)
+        free_covariates = np.logical_not(held["coef"].all(1))
         offset = (
             sample.covariates[:, ~free_covariates] @ values["coef"][~free_covariates] * ~ordinal
         )
@@ -221,7 +220,7 @@ def _drop_unused_levels(data: Boxes) -> Boxes:
         seen = np.isfinite(lower[:, j])
         used, lower[seen, j] = np.unique(lower[seen, j], return_inverse=True)
         levels[j] = tuple(data.levels[j][int(index)] for index in used)  # pyright: ignore
-    upper = np.where(ordinal_columns(data) & np.isfinite(lower), lower + 1, data.upper)
+    upper = np.where(data.is_ordinal & np.isfinite(lower), lower + 1, data.upper)
     return data.replace(lower=lower, upper=upper, levels=tuple(levels))
 
 
@@ -247,7 +246,7 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
     placeholders |= {"scatter": np.eye(data.dim), "thresholds": values.get("thresholds")}
     if empty.any():
         shared = data.lower.max(0, initial=-np.inf), data.upper.min(0, initial=np.inf)
-        placeholders["loc"] = np.where(ordinal_columns(data), 0, representative(*shared))
+        placeholders["loc"] = np.where(data.is_ordinal, 0, representative(*shared))
         data = _leave_out(data, empty)
     if data.rows and "coef" in values:
         aliased, collinear = identify.collinear_covariates(data, held)
@@ -278,15 +277,19 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
     template = with_values(Parameters(family, template.coef, template.thresholds), starts[-1])
 
     notes = []
-    if (cut_once := pinned & ~ordinal_columns(data)).any():
+    if (cut_once := pinned & ~data.is_ordinal).any():
+        listed = identify.list_columns(data.names, np.flatnonzero(cut_once))
         notes.append(
-            f"One threshold cannot tell the scale of {identify.list_columns(data.names, np.flatnonzero(cut_once))}, "
-            "so the scatter there is pinned to 1."
+            f"One threshold cannot tell the scale of {listed}, so the scatter there is pinned to 1."
         )
     if redundant:
         notes.append("The scale of z is arbitrary, and is set so that E z = 1.")
     chart = ShapeChart.of(type(family), held, redundant)
     held["scatter"] = held["scatter"] | np.diag(pinned)
+    free = {name: ~mask for name, mask in held.items()} | {"scatter": np.tril(~held["scatter"])}
+    count = sum(int(mask.sum()) for mask in free.values()) - int(floating.sum()) - redundant
+    extras = [name for name in ("skew", *shapes) if name in free and free[name].any()]
+    faults += identify.too_few_cells(data, count, extras)
     pinned = pinned | np.diagonal(undetermined["scatter"])
     hopeless = bool(too_few) or not data.rows
     return Setup(

@@ -199,5 +199,5 @@ def level_shares(data: Boxes, column: int) -> Vector:
 
 
 def marginal_thresholds(data: Boxes) -> Vector:
-    columns = np.flatnonzero(data.cuts)
+    columns = np.flatnonzero(data.cuts).tolist()
     return np.concatenate([special.ndtri(np.cumsum(level_shares(data, j))[:-1]) for j in columns])

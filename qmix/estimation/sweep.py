@@ -21,9 +21,9 @@ from qmix.integrate.cubature import Effort
 from qmix.integrate.lattice import scramble, skip
 from qmix.integrate.law import RowScores
 from qmix.integrate.plan import RowPlan, plan_rows
-from qmix.integrate.rows import full_precision, row_scores
+from qmix.integrate.rows import row_scores
 from qmix.integrate.standard import Standard, cast, to_cells
-from qmix.special.sums import combine
+from qmix.special.sums import combine, full_precision
 
 LANES = 128
 """Rows in a chunk. A heavy row may take several lanes, which share out its points."""

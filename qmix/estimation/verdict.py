@@ -15,6 +15,11 @@ Status = Literal["converged", "boundary", "not_identified", "max_steps"]
 def _boundaries(summit: Summit) -> list[str]:
     setup = summit.point.chart.setup
     shapes, notes = setup.shape_chart, []
+    if summit.is_spike:
+        notes.append(
+            "The likelihood is unbounded: the density grows a spike on an exact row, and this fit "
+            "is degenerate. Give the rows their rounding cells, or hold the shape."
+        )
     for name, side in zip(shapes.free, summit.limits):
         if side:
             end = "high" if side > 0 else "low"
@@ -66,5 +71,5 @@ def judge(summit: Summit, flat: Vectors, accuracy: float) -> tuple[Status, list[
         ("not_identified", ridge),
         ("max_steps", unfinished),
     ]
-    status = next((status for status, notes in causes if notes), "converged")
-    return status, [note for _, notes in causes for note in notes]
+    found: list[Status] = [status for status, notes in causes if notes]
+    return found[0] if found else "converged", [note for _, notes in causes for note in notes]

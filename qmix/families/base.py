@@ -19,6 +19,7 @@ from qmix.integrate.conditional import Moments
 from qmix.integrate.rows import DEFAULT_POINTS, Plan
 from qmix.integrate.standard import Standard, cast, make_standard
 from qmix.special.arrays import Numbers, add_origin, as_array, is_traced, namespace
+from qmix.special.sums import full_precision
 
 
 def _as_vector(value: Any) -> Numbers:
@@ -66,7 +67,7 @@ def _centered_sample(standard: Standard, key: PRNGKeyArray, n: int) -> Float[Arr
     chol, skew, mixing = standard.law
     normal_key, mixing_key = jax.random.split(key)
     z = mixing.sample(mixing_key, n)[:, None].astype(chol.dtype)  # pyright: ignore
-    with rows.full_precision():
+    with full_precision():
         x = jnp.sqrt(z) * (jax.random.normal(normal_key, (n, len(chol)), chol.dtype) @ chol.T)
     return (x if skew is None else x + z * skew) * standard.scale
 

@@ -14,13 +14,10 @@ class _AbstractHyperbolic(AbstractFamily):
     skew: Numbers = skew_field()
     delta: Numbers = shape_field(1.4, scaling=0.5)
     gamma: Numbers = shape_field(1.4, scaling=-0.5)
-    lam: eqx.AbstractVar[Numbers]
+    lam: eqx.AbstractVar[Numbers]  # pyright: ignore[reportGeneralTypeIssues]
     limit_notes = {
         ("gamma", "high"): "The tails are no heavier than a Gaussian's: fit that instead.",
-        ("gamma", "low"): (
-            "That limit is a skew t if lam < 0, and a variance-gamma law if lam > 0. With exact "
-            "data and 0 < lam <= dim / 2 its density has a pole at loc, and the fit is degenerate."
-        ),
+        ("gamma", "low"): "That is a skew t if lam < 0, and a variance-gamma law if lam > 0.",
     }
 
     def __check_init__(self) -> None:

@@ -48,7 +48,7 @@ class AbstractMixing(eqx.Module):
         return QUADRATURE_NODES
 
     @property
-    def tail_index(self) -> ArrayLike:
+    def tail_index(self) -> float | Scalar:
         """E z^k is finite for k below this."""
         return jnp.inf
 
@@ -68,7 +68,7 @@ class AbstractMixing(eqx.Module):
         return jax.nn.logsumexp(log_weight + _log_tilt(s, power, chi, psi)) - jnp.log(len(u))
 
     @final
-    def moment(self, power: float) -> Scalar:
+    def moment(self, power: float | Scalar) -> Scalar:
         """E z^power, or NaN where it is infinite."""
         zero = jnp.zeros_like(self.center)
         exists = power < self.tail_index
@@ -117,7 +117,7 @@ class GeneralizedInverseGaussian(AbstractMixing):
         self.spread = jnp.sqrt((mass * (t - mean) ** 2).sum())
 
     @property
-    def tail_index(self) -> ArrayLike:
+    def tail_index(self) -> float | Scalar:
         return jnp.where(self.right == 0, self.left, jnp.inf)
 
     def log_density(self, s: Values) -> Values:

@@ -26,7 +26,7 @@ def name_of(family: type[AbstractFamily]) -> str:
 
 
 def find_family(name: str) -> type[AbstractFamily]:
-    """The inverse of `name_of`. It looks only among classes already defined, and imports nothing."""
+    """The inverse of `name_of`. It looks among the classes already defined, and imports none."""
     if name in FAMILIES:
         return FAMILIES[name]
     classes = AbstractFamily.__subclasses__()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from qmix.integrate.factor import Frame, make_frame
@@ -14,7 +15,7 @@ from qmix.integrate.law import Cells, Law, Mixing, RowScores, stack_leaves
 from qmix.integrate.plan import RowPlan, follow_prior
 from qmix.integrate.walk import Axes, Paths, Points, Walk, pull_back, walk
 from qmix.special.quadrature import midpoints
-from qmix.special.sums import combine
+from qmix.special.sums import combine, full_precision
 
 _UNROLLED_POINTS = 8
 
@@ -54,6 +55,7 @@ def average(
             mixing_u = jnp.broadcast_to(midpoints(effort.size, top), (effort.size, rows))
             u = jnp.full_like(mixing_u, 0.5)[None]
         else:
+            assert plan.shifts is not None
             mixed = law.mixing.quadrature_nodes > 1
             mixing_u, u = uniforms(index, effort.size, plan.shifts, top.dtype, mixed)
         log_z, log_weight = mixing_nodes(law.mixing, mixing_u, plan.posterior, dim)
@@ -94,7 +96,38 @@ def prepare(law: Law, cells: Cells, plan: RowPlan) -> tuple[Frame, Axes]:
 
 
 def box_log_mass(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> Float[Array, " rows"]:
-    return average(law, prepare(law, cells, plan)[1], plan, effort, lambda _: None)[0]
+    """Its derivatives come from `box_scores`, which compiles far faster than autodiff's."""
+
+    @jax.custom_jvp
+    def log_mass(law: Law, cells: Cells, plan: RowPlan) -> Array:
+        return average(law, prepare(law, cells, plan)[1], plan, effort, lambda _: None)[0]
+
+    @log_mass.defjvp
+    def log_mass_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        (law, cells, plan), (d_law, d_cells, _) = primals, tangents
+        scores = box_scores(law, cells, plan, effort)
+        with full_precision():
+            return scores.log_mass, _change(scores, law, cells, d_law, d_cells)
+
+    return log_mass(law, cells, plan)
+
+
+def _change(scores: RowScores, law: Law, cells: Cells, d_law: Law, d_cells: Cells) -> Array:
+    """The change of each log mass, to first order."""
+    identity = jnp.eye(len(law.chol), dtype=law.chol.dtype)
+    inverse = solve_triangular(law.chol, identity, lower=True)
+    change = 2 * jnp.tensordot(inverse @ d_law.chol, scores.scatter)
+    if d_law.skew is not None:
+        change += inverse @ d_law.skew @ scores.skew
+    if len(scores.mixing):
+        change += (
+            jnp.concatenate([d.ravel() for d in jax.tree.leaves(d_law.mixing)]) @ scores.mixing
+        )
+    # The scores of a narrow cell's ends would cancel, so it moves by its shift and its width.
+    narrow = cells.width <= 1
+    by_lower = jnp.where(narrow, -inverse.T @ scores.loc, scores.lower)
+    d_upper = jnp.where(narrow, d_cells.width, d_cells.upper)
+    return change + (by_lower * d_cells.lower + scores.upper * d_upper).sum(0)
 
 
 def box_scores(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> RowScores:

@@ -47,7 +47,7 @@ def scramble(counter: UInt32[Array, "..."], seed: UInt32[Array, " 2"]) -> UInt32
 
 def _turns(index: Array, coordinates: int, mixed: bool) -> UInt32[Array, "coordinates points"]:
     generator = np.roll(_GENERATOR[:coordinates], 0 if mixed else 1)
-    return generator[:, None] * _reverse_bits(index.astype(jnp.uint32))
+    return _reverse_bits(index.astype(jnp.uint32)) * generator[:, None]
 
 
 def skip(shifts: UInt32[Array, "coordinates rows"], points: Array, mixed: bool) -> Array:

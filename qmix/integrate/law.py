@@ -1,6 +1,6 @@
 """What the kernels see of a model and of the data: standardised arrays, with rows last."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,10 @@ Values = Float[Array, "..."]
 class Mixing(Protocol):
     """The law of z. `qmix.AbstractMixing` documents the members."""
 
-    @property
-    def center(self) -> Any: ...
-    @property
-    def spread(self) -> Any: ...
-    @property
-    def is_continuous(self) -> bool: ...
+    center: Any
+    spread: Any
+    is_continuous: ClassVar[bool]
+
     @property
     def quadrature_nodes(self) -> int: ...
     @property

@@ -27,15 +27,11 @@ from qmix.integrate.standard import (
     working_dtype,
 )
 from qmix.special.arrays import add_origin, namespace
+from qmix.special.sums import full_precision
 
 DEFAULT_POINTS = 1024
 CHUNK_POINTS = 2048
 """Rows times points in one block of walks: its arrays then stay in a core's cache."""
-
-
-def full_precision() -> Any:
-    """GPUs and TPUs multiply float32 matrices in fewer bits unless told not to."""
-    return jax.default_matmul_precision("highest")
 
 
 @final
@@ -54,7 +50,7 @@ def chunk_shape(rows: int, dim: int, points: int) -> tuple[int, Effort]:
 
 
 def pad_rows(tree: Any, lanes: int) -> Any:
-    """Splits a last axis of rows into a first of chunks and a last of `lanes`, repeating the end."""
+    """Splits the last axis, rows, into chunks (first) of `lanes` (last), repeating the end."""
 
     def split(leaf: Array) -> Array:
         padding = [(0, 0)] * (leaf.ndim - 1) + [(0, -leaf.shape[-1] % lanes)]

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from qmix.data.boxes import Boxes
 from qmix.integrate.law import Cells, Law, Mixing
-from qmix.special.arrays import Numbers, namespace
+from qmix.special.arrays import Numbers, is_traced, namespace
 
 MAX_DIM = 128
 
@@ -70,9 +71,13 @@ def threshold_places(cuts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
 
 def latent_bounds(data: Boxes, thresholds: Numbers | None) -> tuple[Numbers, Numbers, Numbers]:
     """Lower bounds, upper bounds and widths, with ordinal levels replaced by their cells."""
-    ordinal = np.array([levels is not None for levels in data.levels])
+    ordinal, width = data.is_ordinal, data.width
+    if is_traced(data.lower, data.upper):
+        # The recorded width is the more exact value, but derivatives belong to the bounds.
+        span = jnp.where(jnp.isinf(width), 0, data.upper - data.lower)
+        width = lax.stop_gradient(width) + (span - lax.stop_gradient(span))
     if not ordinal.any():
-        return data.lower, data.upper, data.width
+        return data.lower, data.upper, width
     xp = namespace(data, thresholds)
     cuts = np.array(data.cuts, np.int32)
     padding = xp.zeros(1, data.lower.dtype)
@@ -84,7 +89,7 @@ def latent_bounds(data: Boxes, thresholds: Numbers | None) -> tuple[Numbers, Num
         return xp.where(ordinal, value, level)
 
     lower, upper = edge(data.lower), edge(data.upper)
-    return lower, upper, xp.where(ordinal, upper - lower, data.width)
+    return lower, upper, xp.where(ordinal, upper - lower, width)
 
 
 def location(standard: Standard, data: Boxes) -> Numbers:

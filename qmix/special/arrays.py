@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 Numbers = Any
 """A NumPy or JAX array. Type checkers cannot follow arithmetic that mixes the two."""
@@ -16,13 +17,13 @@ def namespace(*values: Any) -> Any:
 
 
 def is_traced(*values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
 
 
 def as_array(value: Any) -> Numbers:
     """A floating array that stays in JAX or in NumPy, whichever it came from."""
-    if np.ma.isMaskedArray(value):
-        return value.astype(float).filled(np.nan)
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.filled(value.astype(float), np.nan)
     array = namespace(value).asarray(value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise ValueError("Complex values are not supported: give real and imaginary columns.")

@@ -8,7 +8,7 @@ nothing underflows and no probability is floored.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,7 +60,7 @@ def _rational(coefficients: tuple[Sequence[float], Sequence[float]], x: Values) 
 
 @functools.cache
 def _mills_series() -> list[float]:
-    def scaled(t: np.ndarray) -> np.ndarray:
+    def scaled(t: Any) -> Any:
         x = _MILLS_KNEE * (1 + t) / (1 - t)
         return special.erfcx(x / math.sqrt(2)) * math.sqrt(math.pi / 2) * (x + _MILLS_KNEE)
 

@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 Values = Float[Array, "..."]
 
-QUADRATURE_NODES = 128
+QUADRATURE_NODES = 160
 _SCALE = 0.8
 _STRETCH = 0.3
-_QUADRATURE_SPAN = 34.0
+_QUADRATURE_SPAN = 28.0
 
 
 class Proposal(NamedTuple):
@@ -31,7 +31,7 @@ def place(u: Values, proposal: Proposal, *, quadrature: bool) -> tuple[Values, V
     """Maps u in (0, 1) to s, and gives log(ds/du).
 
     For random u the law of s is a logistic one with stretched tails, so that importance weights
-    stay bounded. With `quadrature`, evenly spaced u give a trapezoid rule that reaches 200
+    stay bounded. With `quadrature`, evenly spaced u give a trapezoid rule that reaches 90
     standard deviations and converges geometrically.
     """
     if quadrature:

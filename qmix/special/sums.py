@@ -1,9 +1,16 @@
-"""Short sums of products over a leading axis, in the form that each device runs fastest."""
+"""Sums of products, in the form and the precision that each device needs."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
+
+
+def full_precision() -> Any:
+    """GPUs and TPUs multiply float32 matrices in fewer bits unless told not to."""
+    return jax.default_matmul_precision("highest")
 
 
 def _reduced(left: Array, right: Array) -> Array:

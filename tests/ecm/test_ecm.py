@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qmix
-from tests.support import LAWS, SCATTER, quantize, simulate
+from tests.support import LAWS, SCATTER, fresh, quantize, simulate
 
 START = qmix.Gaussian(loc=np.zeros(2), scatter=np.eye(2))
 
@@ -92,7 +92,7 @@ def test_thresholds_coefficients_and_masks_agree_with_fit(x64):
 
 
 def test_gradients_through_solve_match_differences(x64):
-    law, data = LAWS["t"], quantize(simulate(LAWS["t"], 60))
+    law, data = fresh("t"), quantize(simulate(LAWS["t"], 60))
     plan = qmix.make_plan(law, data, points=16)
 
     @jax.jit
@@ -104,7 +104,7 @@ def test_gradients_through_solve_match_differences(x64):
         return qmix.solve(start, moved, plan, fixed=("df",)).model.scatter.sum()
 
     assert jax.grad(estimate)(0.0) == pytest.approx(
-        (estimate(1e-3) - estimate(-1e-3)) / 2e-3, rel=1e-4
+        float(estimate(1e-3) - estimate(-1e-3)) / 2e-3, rel=1e-4
     )
 
 

@@ -20,7 +20,7 @@ def test_the_covariance_estimator_cross_validates():
     codes, cuts = np.digitize(X, [-1, 0, 1]), [-1, 0, 1]
     estimator = QuantizedCovariance(thresholds=cuts)
     truth = LAWS["gaussian"].log_mass(quantize(X, cuts)).mean()
-    assert cross_val_score(estimator, codes, cv=3).mean() == pytest.approx(truth, abs=0.01)
+    assert cross_val_score(estimator, codes, cv=3).mean() == pytest.approx(float(truth), abs=0.01)
     np.testing.assert_allclose(estimator.fit(codes).covariance_, SCATTER, atol=0.15)
 
 

@@ -71,7 +71,8 @@ def test_signs_about_the_location_cannot_tell_the_tails():
 
 def test_too_few_cells_for_a_skew():
     result = troubled_fit(qmix.SkewT, quantize(X, [0.5]))
-    assert result.status == "not_identified" and "skew[0]" in result.notes[0]
+    assert result.status == "not_identified" and "8 cells" in result.notes[0]
+    assert "skew or df" in result.notes[0]
 
 
 def test_a_spike_at_tied_rows_is_not_converged():

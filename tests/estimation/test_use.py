@@ -65,7 +65,7 @@ def test_new_data_are_matched_by_name_and_label(survey):
     top = frame.grade == 20
     other = qmix.from_frame(frame[top][["age", "<b>x", "grade"]], ordinal="grade", covariates="age")
     np.testing.assert_allclose(result.log_mass(other), result.log_mass(data)[top])
-    with pytest.raises(ValueError, match="row 0, column 'grade'.*never saw"):
+    with pytest.raises(ValueError, match=r"row 0, column 'grade'.*never saw"):
         result.score(qmix.from_frame(frame.assign(grade=5), ordinal="grade", covariates="age"))
     with pytest.raises(ValueError, match="1 covariates"):
         result.score(qmix.from_frame(frame, ordinal="grade", drop="age"))
