@@ -24,9 +24,9 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(CONSTRAINTS) --editable .
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(CONSTRAINTS) --editable .
 	touch $@
 
 $(VENV)/.developing: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(CONSTRAINTS) --editable ".[plot,sklearn]" --group test --group lint
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(CONSTRAINTS) --editable ".[plot,sklearn]" --group test --group lint
 	touch $@

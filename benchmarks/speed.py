@@ -36,6 +36,8 @@ import numpy as np, qmix
 x = np.random.default_rng(0).multivariate_normal(
     np.zeros(10), 0.5 ** abs(np.arange(10) - np.arange(10)[:, None]), 10_000
 )
+if "{family}" != "Gaussian":
+    x *= np.sqrt(np.random.default_rng(1).wald(1, 1, (10_000, 1)))
 quantizer = qmix.Quantizer([-0.6745, 0.0, 0.6745])
 qmix.fit(qmix.{family}, quantizer.boxes(quantizer(x)))
 print(time.perf_counter() - start)
@@ -83,7 +85,7 @@ def main():
                 f"dim {dim} mvtnorm: {seconds:.2f} s, {seconds / ours:.0f} times ours. Distance to "
                 f"the exact maximum: ours {errors[0]:.3f}, mvtnorm {errors[1]:.3f}"
             )
-    for family in ("Gaussian", "GeneralizedHyperbolic"):
+    for family in ("Gaussian", "StudentT", "GeneralizedHyperbolic"):
         output = subprocess.check_output([sys.executable, "-c", FIRST_CALL.format(family=family)])
         print(f"first {family} fit in a new process, dim 10, with imports: {float(output):.1f} s")
 

@@ -230,7 +230,7 @@ class Climb:
 
     @property
     def _tolerance(self) -> float:
-        if self.sample.work() > _CHEAP_WORK or self.sample.rows > 4096:
+        if self.is_rough or self.sample.work() > _CHEAP_WORK or self.sample.rows > 4096:
             return 0.4 * self.accuracy
         return min(0.03 * self.accuracy, 0.003 if self.sample.is_simulated else 1e-5)
 
@@ -346,7 +346,7 @@ class Climb:
 
     def run(self, max_passes: int = MAX_PASSES, refine: bool = True) -> Summit:
         """Climbs until `accuracy` holds. Without `refine`, the points stay as they are."""
-        settled = False
+        settled, self.is_rough = False, not refine
         while True:
             step = self._propose()
             stuck = self._has_stalled() or step.size < 0.2 * self._tolerance

@@ -4,17 +4,15 @@ import contextlib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import optimistix as optx
 from jaxtyping import PRNGKeyArray
 
 from qmix.data.boxes import Boxes, checked_data
 from qmix.data.merge import thin
 from qmix.ecm.constraints import check_structure
-from qmix.ecm.solve import solve
 from qmix.estimation import information
 from qmix.estimation.chart import Chart, Point
 from qmix.estimation.climb import Climb
@@ -25,12 +23,13 @@ from qmix.estimation.sample import Sample
 from qmix.estimation.setup import Setup, set_up
 from qmix.estimation.verdict import judge
 from qmix.families.base import AbstractFamily
-from qmix.families.parameters import Parameters, Values, values_of, with_values
-from qmix.integrate.rows import make_plan
+from qmix.families.parameters import Parameters, with_values
 from qmix.integrate.standard import split_thresholds
 
+if TYPE_CHECKING:
+    from optimistix import AbstractFixedPointSolver
+
 _SUBSAMPLE_ROWS = 16_384
-_ECM_ROUNDS, _ECM_STEPS = 20, 30
 
 
 def _seed(key: PRNGKeyArray | int | None) -> int:
@@ -47,31 +46,7 @@ def _weight_scale(weights: np.ndarray) -> float:
     return max(1.0, max(len(weights), 1000) / float(weights.sum()))
 
 
-def _run_ecm(
-    setup: Setup, solver: optx.AbstractFixedPointSolver, seed: int, progress: Progress
-) -> Values:
-    """ECM in short compiled runs, so that Ctrl-C stops it and the plan keeps up."""
-    data, key = setup.data, jax.random.key(seed % 2**32)
-    model = with_values(setup.template, setup.starts[0])
-    held = setup.held | {
-        "scatter": setup.held["scatter"]
-        & ~np.diag(setup.pinned & ~np.diagonal(setup.undetermined["scatter"]))
-    }
-    points = min(max(2**16 // data.rows, 32), 1024)
-    plan = None
-    for round_number in range(_ECM_ROUNDS):
-        if round_number < 3:
-            plan = make_plan(model, data, key=key, points=points)
-        solution = solve(model, data, plan, fixed=held, solver=solver, max_steps=_ECM_STEPS)
-        progress(1.0)
-        progress.passes += int(solution.steps) - 1
-        model = jax.tree.map(np.asarray, solution.model)
-        if solution.converged:
-            break
-    return values_of(model)
-
-
-def _first_points(chart: Chart, accuracy: float, seed: int, progress: Progress) -> list[Point]:
+def _first_points(chart: Chart, seed: int, progress: Progress) -> list[Point]:
     """The starts, improved on a subsample if the sample is large."""
     setup = chart.setup
     starts = [chart.point(values) for values in setup.starts]
@@ -81,7 +56,7 @@ def _first_points(chart: Chart, accuracy: float, seed: int, progress: Progress) 
     if setup.data.rows < 4 * rows:
         return starts
     sample = Sample(thin(setup.data, rows), chart, starts[-1], seed + 1, progress)
-    summit = Climb(sample, starts, max(accuracy, 0.5), []).run(max_passes=12, refine=False)
+    summit = Climb(sample, starts, 1.0, []).run(max_passes=12, refine=False)
     is_ordinary = summit.singular is None and not summit.limits.any()
     return [summit.point] if is_ordinary else starts
 
@@ -127,8 +102,10 @@ def _estimate(
         )
     with contextlib.closing(Progress(show, trace)) as progress:
         if solver is not None and not setup.hopeless:
-            setup.starts = [_run_ecm(setup, solver, seed, progress)]
-        starts = _first_points(chart, accuracy, seed, progress)
+            from qmix.estimation.by_ecm import run_ecm  # optimistix is slow to import
+
+            setup.starts = [run_ecm(setup, solver, seed, progress)]
+        starts = _first_points(chart, seed, progress)
         sample = Sample(setup.data, chart, starts[-1], seed, progress)
         climb = Climb(sample, starts, accuracy, trace, likelihood_accuracy)
         summit = climb.run(max_passes=0) if setup.hopeless else climb.run()
@@ -166,7 +143,7 @@ def estimate(
     fixed: Any = None,
     covariates: Any = None,
     accuracy: float = 0.1,
-    solver: optx.AbstractFixedPointSolver | None = None,
+    solver: "AbstractFixedPointSolver | None" = None,
     key: PRNGKeyArray | int | None = None,
     progress: bool | None = None,
     likelihood_accuracy: float = math.inf,
@@ -189,7 +166,7 @@ def fit(
     covariates: Any = None,
     structure: None = None,
     accuracy: float = 0.1,
-    solver: optx.AbstractFixedPointSolver | None = None,
+    solver: "AbstractFixedPointSolver | None" = None,
     key: PRNGKeyArray | int | None = None,
     progress: bool | None = None,
 ) -> Fit:

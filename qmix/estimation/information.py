@@ -16,9 +16,9 @@ from qmix.estimation.sample import Sample
 from qmix.estimation.sweep import BLOCK
 from qmix.families.parameters import Values, with_values
 
-_WORK = 7e7
+_WORK = 6e7
 """The work for all differences together: about two seconds."""
-_LEAST_ROWS = 1024
+_LEAST_ROWS = 512
 _WEAK = 0.05
 """The share of an exact row's information below which a direction needs all rows."""
 _MOST_WEAK = 12
@@ -119,9 +119,9 @@ def is_quick(sample: Sample) -> bool:
 def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors) -> np.ndarray:
     """The observed information in a basis that runs from weak directions to strong ones.
 
-    Each direction costs a pass. Weak ones are sensitive to what is left of the score, so they
-    take central differences over all rows, or for a very large sample the outer product of
-    scores. Strong ones take fewer points and, if need be, fewer rows.
+    Each direction costs a pass. Weak ones, and those most mixed with the shape, are sensitive to
+    what is left of the score. They take central differences over all rows, or for a very large
+    sample the outer product of scores. The rest take fewer points and, if need be, fewer rows.
     """
     point, chart, error = summit.point, sample.chart, summit.integration_error
     sample = copy.copy(sample)
@@ -132,13 +132,16 @@ def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors
         observed = _score_slopes(sample, point, basis, central=True) @ basis.T
         return (observed + observed.T) / 2
     weak = min(int((values < _WEAK * sample.weight).sum()), _MOST_WEAK) if len(point.shape) else 0
+    mixture = np.linalg.norm(basis[:, chart.at["shape"]], axis=1) + (np.arange(len(basis)) < weak)
+    order = np.argsort(-mixture, kind="stable")
+    basis, weak = basis[order], min(max(weak, 2 * bool(len(point.shape))), len(basis))
     observed = np.empty((len(basis), len(basis)))
     if weak and sample.rows > 100_000 and summit.curvature.information.ndim == 2:
         observed[:weak] = basis[:weak] @ summit.curvature.information @ basis.T
     else:
         observed[:weak] = _score_slopes(sample, point, basis[:weak], central=True) @ basis.T
 
-    allowance = max(_WORK - 2 * weak * sample.work(), _WORK / 2) / max(len(basis) - weak, 1)
+    allowance = max(_WORK - 2 * weak * sample.work(), _WORK / 3) / max(len(basis) - weak, 1)
     rows = max(int(sample.rows * allowance / _least_work(sample)), _LEAST_ROWS)
     thinned = sample
     if rows < sample.rows:
@@ -154,7 +157,8 @@ def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors
         slopes -= np.mean(values) / sample.weight * _sampling_slopes(point, excess, basis[weak:])
     observed[weak:] = slopes @ basis.T
     observed[weak:, :weak] = observed[:weak, weak:].T
-    return (observed + observed.T) / 2
+    back = np.argsort(order)
+    return (observed + observed.T)[np.ix_(back, back)] / 2
 
 
 def _sampling_slopes(point: Point, excess: Vectors, directions: Vectors) -> Vectors:
