@@ -50,6 +50,7 @@ def _draw_margin(axes: Axes, margin: Margin, name: str) -> None:
         rotation=45 * is_long,
         ha="right" if is_long else "center",
     )
+    axes.margins(y=0.25)  # room for the legend
     axes.set_title(name, fontsize="medium")
     axes.tick_params(labelsize="small")
     axes.spines[["top", "right"]].set_visible(False)

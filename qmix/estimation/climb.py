@@ -25,6 +25,7 @@ _LARGEST_RADIUS = 4.0
 _REPLAN_DISTANCE = 0.4
 _PATIENCE = 15
 _STRAIGHT = 0.5
+_WEAK = 3.0
 
 
 class Step(NamedTuple):
@@ -71,7 +72,7 @@ class Climb:
     ):
         self.sample, self.chart, self.accuracy, self.trace = sample, sample.chart, accuracy, trace
         self.likelihood_accuracy = likelihood_accuracy
-        self.passes = 0
+        self.passes, self.spent = 0, 0.0
         self.radius = 1.0
         self.gains: list[float] = []
         self.limits = np.zeros(len(starts[0].shape), int)
@@ -94,6 +95,7 @@ class Climb:
 
     def _read(self, point: Point, with_information: bool) -> Reading:
         self.passes += 1
+        self.spent += self.sample.work()
         return self.sample.read(point, with_information)
 
     def _settle(self, point: Point, replan: bool = True) -> None:
@@ -128,9 +130,12 @@ class Climb:
         """A step's length in standard errors: over all parameters, or in one shape if longer."""
         curvature = self.curvature
         axes = np.eye(len(self.limits), self.chart.size, self.chart.at["shape"].start)
+        is_weak = (curvature.values < _WEAK) & ~curvature.flat & bool(len(self.limits))
         return max(
             math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
             math.sqrt(curvature.mean_square(curvature.without(step, curvature.flat))),
+            # The quadratic model is least to be trusted where the standard errors are wide.
+            2 * float(np.linalg.norm((curvature.into(step) * np.sqrt(curvature.values))[is_weak])),
             *(abs(a @ step) / (2 * curvature.deviation(a)) for a in axes[self.limits == 0]),
         )
 
@@ -210,6 +215,10 @@ class Climb:
         is_noisier = self.here.log_likelihood_error > max(3 * self.planned_error, 0.05)
         return bool(distance > _REPLAN_DISTANCE) or is_noisier
 
+    def _is_lost_in_noise(self) -> bool:
+        """Whether the latest steps gained less than the log-likelihood's own error."""
+        return len(self.gains) >= 6 and sum(self.gains[-2:]) < self.here.log_likelihood_error
+
     def _has_stalled(self) -> bool:
         """Whether many steps have gained next to nothing, as they do on the way to a boundary."""
         if len(self.gains) < _PATIENCE:
@@ -234,6 +243,16 @@ class Climb:
             return 0.4 * self.accuracy
         return min(0.03 * self.accuracy, 0.003 if self.sample.is_simulated else 1e-5)
 
+    @property
+    def _largest_pass(self) -> float:
+        work = max(2e8, 1024 * self.sample.rows * self.chart.dim)
+        return work * max(0.1 / self.accuracy, 1) ** 1.5
+
+    @property
+    def _budget(self) -> float:
+        """The work after which a climb gives up. One that is known to be futile gets little."""
+        return self._largest_pass * (1 if self.chart.setup.faults else 6)
+
     def _is_short(self, step: Step) -> bool:
         """Whether the step can be taken unevaluated."""
         is_straight = self._bend(step.move) < 0.5
@@ -252,14 +271,14 @@ class Climb:
         uncertainty = self.here.log_likelihood_error
         wanted = max(wanted, level_for(uncertainty / self.likelihood_accuracy, _ERROR_EXPONENT))
         # Small problems converge faster, and get a log-likelihood good to the printed digits.
-        is_flat = self.curvature.flat.any()
+        is_flat = self.curvature.flat.any() and not self.curvature.unresolved
         for goal, affordable in _LIKELIHOOD_GOALS[: -1 if is_flat else None]:
             excess = max(error / (0.15 * self.accuracy), uncertainty / goal)
             if sample.work(generous := level_for(excess, 1)) <= affordable:
                 wanted = max(wanted, generous)
         if self.curvature.unresolved and sample.work(4 * level) <= 2 * _SPARE_WORK:
             wanted = max(wanted, 4 * level)
-        most = max(2e8, 1024 * sample.rows * self.chart.dim) * max(0.1 / self.accuracy, 1) ** 1.5
+        most = self._largest_pass
         if is_flat:  # the fit will not be called converged, so it is not worth a long wait
             most = max(_SPARE_WORK, 128 * sample.rows * self.chart.dim)
         wanted = min(wanted, 64 * level if sample.work(64 * level) <= _SPARE_WORK else 16 * level)
@@ -346,18 +365,18 @@ class Climb:
 
     def run(self, max_passes: int = MAX_PASSES, refine: bool = True) -> Summit:
         """Climbs until `accuracy` holds. Without `refine`, the points stay as they are."""
-        settled, self.is_rough = False, not refine
+        self.is_rough = not refine
         while True:
             step = self._propose()
             stuck = self._has_stalled() or step.size < 0.2 * self._tolerance
-            if self.passes >= max_passes or self._has_collapsed():
+            settled = stuck or (self._remaining(step) < self._tolerance and self._is_short(step))
+            if self._has_collapsed() or self.passes >= max_passes or self.spent > self._budget:
                 break
             if self.radius < 0.03 and sits_on_spike(self.here.point):
                 break
-            settled = stuck or (self._remaining(step) < self._tolerance and self._is_short(step))
             if self._try_shape_limits(step, settled):
                 continue
-            if refine and (settled or step.size < 0.1):
+            if refine and (settled or step.size < 0.1 or self._is_lost_in_noise()):
                 level = self._wanted_level(self.curvature.integration_error(self.here))
                 costly = self.sample.work(level) > _SPARE_WORK
                 if (

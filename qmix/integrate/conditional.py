@@ -11,9 +11,10 @@ from qmix.integrate.cubature import Block, Effort, average, outer_sum, prepare
 from qmix.integrate.factor import Frame
 from qmix.integrate.lattice import uniforms
 from qmix.integrate.law import Cells, Law
-from qmix.integrate.plan import RowPlan, follow_prior
+from qmix.integrate.plan import RowPlan, follow_prior, tilt_at
 from qmix.integrate.walk import Axes, Paths, Walk, standard_interval, walk
 from qmix.special.normal import truncated_moments
+from qmix.special.quadrature import standard_score
 from qmix.special.sums import combine
 
 
@@ -131,7 +132,7 @@ def box_draw(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> Float[Arr
     assert plan.shifts is not None
     mixing_u, u = uniforms(jnp.zeros((), int), effort.size, plan.shifts[:-1], law.chol.dtype, True)
     log_z, log_weight = law.mixing.nodes(mixing_u, follow_prior(law.mixing, plan.posterior), False)
-    path = walk(axes, plan.tilt, u, log_z)
+    path = walk(axes, tilt_at(plan.tilt, standard_score(mixing_u)), u, log_z)
     shares = jnp.cumsum(jax.nn.softmax(log_weight + path.log_weight, axis=0), axis=0)
     chosen = (shares[:-1] < plan.shifts[-1] * 2.0**-32).sum(0, keepdims=True)
     draws = jnp.take_along_axis(path.draws, chosen[None], 1)

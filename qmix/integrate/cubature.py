@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 from qmix.integrate.factor import Frame, make_frame
 from qmix.integrate.lattice import uniforms
 from qmix.integrate.law import Cells, Law, Mixing, RowScores, stack_leaves
-from qmix.integrate.plan import RowPlan, follow_prior
+from qmix.integrate.plan import RowPlan, follow_prior, tilt_at
 from qmix.integrate.walk import Axes, Paths, Points, Walk, pull_back, walk
-from qmix.special.quadrature import midpoints
+from qmix.special.quadrature import midpoints, standard_score
 from qmix.special.sums import combine, full_precision
 
 _UNROLLED_POINTS = 8
@@ -46,7 +46,7 @@ def average(
 
     One column needs no random points: its only integral, in log z, is taken by quadrature.
     """
-    dim, rows = plan.tilt.shape
+    dim, _, rows = plan.tilt.shape
     if dim == 1:
         effort = Effort(law.mixing.quadrature_nodes, 1)
 
@@ -59,7 +59,7 @@ def average(
             mixed = law.mixing.quadrature_nodes > 1
             mixing_u, u = uniforms(index, effort.size, plan.shifts, top.dtype, mixed)
         log_z, log_weight = mixing_nodes(law.mixing, mixing_u, plan.posterior, dim)
-        path = walk(axes, plan.tilt, u, log_z)
+        path = walk(axes, tilt_at(plan.tilt, standard_score(mixing_u)), u, log_z)
         log_weight = log_weight + path.log_weight
         top = jnp.maximum(top, lax.stop_gradient(log_weight).max(0))
         weight = jnp.exp(log_weight - top)
@@ -140,7 +140,7 @@ def box_scores(law: Law, cells: Cells, plan: RowPlan, effort: Effort) -> RowScor
 
     def summarise(block: Block) -> dict[str, Array]:
         path, weight, mixing_u = block
-        back = pull_back(axes, plan.tilt, path, weight)
+        back = pull_back(axes, path, weight)
         inverse_root = path.inverse_root
         root = 1 / inverse_root
         by_log_z = back.log_diagonal.sum(0) / 2

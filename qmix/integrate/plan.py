@@ -8,9 +8,12 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from qmix.integrate.factor import choose_order, make_frame
 from qmix.integrate.law import Cells, Law, Mixing
-from qmix.integrate.walk import Axes, Points, Walk, walk
+from qmix.integrate.walk import Axes, Paths, Points, Walk, walk
 from qmix.special.quadrature import Proposal, locate
 from qmix.special.sums import combine
+
+
+Tilt = Float[Array, "dim terms rows"]
 
 
 class RowPlan(NamedTuple):
@@ -18,14 +21,15 @@ class RowPlan(NamedTuple):
 
     Attributes:
         order: The coordinates in walking order, or None for the order of the columns.
-        tilt: The mean of each draw's normal before it is truncated.
+        tilt: The mean of each draw's normal before it is truncated, and its slope in log z
+            if that is continuous.
         posterior: For log z: its posterior mean less the prior's, its posterior standard
             deviation, and the prior's.
         shifts: The random shift of the lattice.
     """
 
     order: Int[Array, "dim rows"] | None
-    tilt: Float[Array, "dim rows"]
+    tilt: Tilt
     posterior: Float[Array, "3 rows"]
     shifts: UInt32[Array, "coordinates rows"] | None
 
@@ -43,22 +47,29 @@ def follow_prior(mixing: Mixing, posterior: Float[Array, "3 ..."]) -> Proposal:
     return Proposal(mixing.center + offset, spread * jnp.sqrt(growth))
 
 
-def _median_walk(axes: Axes, tilt: Float[Array, "dim rows"], log_z: Points) -> Walk:
+def tilt_at(plan_tilt: Tilt, standard_score: Points) -> Paths | Float[Array, "dim 1 rows"]:
+    """The tilt of each walk, given how many deviations its log z is from the proposal's centre."""
+    if plan_tilt.shape[1] == 1:
+        return plan_tilt
+    return plan_tilt[:, :1] + plan_tilt[:, 1:] * jnp.clip(standard_score, -2, 2)
+
+
+def _median_walk(axes: Axes, tilt: Array, log_z: Points) -> Walk:
     return walk(axes, tilt, jnp.full((len(tilt), *log_z.shape), 0.5, log_z.dtype), log_z)
 
 
-def _choose_tilt(axes: Axes, log_z: Float[Array, " rows"]) -> Float[Array, "dim rows"]:
+def _choose_tilt(axes: Axes, log_z: Points) -> Paths:
     """Seeks the tilt at which the log weight is flat in the draws (Botev's saddle point).
 
     There each coordinate is shifted by the pull of the intervals after it. The fixed-point
     iteration for this can diverge, so a row whose imbalance grows goes back and halves its step.
     """
-    columns = axes.below.swapaxes(0, 1)
+    columns = axes.below.swapaxes(0, 1)[:, :, None]
 
-    def propose(tilt: Array) -> tuple[Array, Array]:
-        slopes = _median_walk(axes, tilt, log_z[None]).log_mass_slopes
-        pull = -slopes.shift[:, 0]
-        stiffness = jnp.clip(slopes.scale[:, 0] + pull * pull, 0, 1)  # 1 - the draw's variance
+    def propose(tilt: Paths) -> tuple[Paths, Points]:
+        slopes = _median_walk(axes, tilt, log_z).log_mass_slopes
+        pull = -slopes.shift
+        stiffness = jnp.clip(slopes.scale + pull * pull, 0, 1)  # 1 - the draw's variance
 
         def step(pulls: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
             position, column, old, own = inputs
@@ -83,26 +94,45 @@ def _choose_tilt(axes: Axes, log_z: Float[Array, " rows"]) -> Float[Array, "dim 
             count + 1,
         )
 
-    zero = jnp.zeros_like(axes.cells.lower)
+    zero = jnp.zeros((len(columns), *log_z.shape), log_z.dtype)
     start = (zero, zero, jnp.full_like(log_z, jnp.inf), jnp.ones_like(log_z), 0)
     return lax.while_loop(lambda state: (state[2].max() > 0.02) & (state[4] < 16), sweep, start)[0]
+
+
+def _fit_proposal(law: Law, axes: Axes, start: Proposal) -> tuple[Proposal, Tilt]:
+    """The posterior of log z and the tilt as a line in log z, each given the other."""
+
+    def refit(_: int, state: tuple[Proposal, Tilt]) -> tuple[Proposal, Tilt]:
+        old, tilt = state
+
+        def log_posterior(s: Points) -> Points:
+            path = _median_walk(axes, tilt_at(tilt, (s - old.center) / old.spread), s)
+            return path.log_weight + law.mixing.log_density(s)
+
+        new = locate(log_posterior, old)
+        if len(tilt) == 1:
+            return new, tilt
+        ends = _choose_tilt(axes, jnp.stack([new.center - new.spread, new.center + new.spread]))
+        return new, jnp.stack([ends[:, 1] + ends[:, 0], ends[:, 1] - ends[:, 0]], 1) / 2
+
+    # Under a strong skew, walks without a tilt misjudge where z lies.
+    rounds = 1 if axes.skew is None else 1 + (jnp.abs(axes.skew / axes.diagonal).max() > 1)
+    level = jnp.zeros((len(law.chol), 2, len(start.center)), law.chol.dtype)
+    return lax.fori_loop(0, rounds, refit, (start, level))
 
 
 def plan_rows(
     law: Law, cells: Cells, shifts: UInt32[Array, "coordinates rows"] | None, *, reorder: bool
 ) -> RowPlan:
     law, cells = lax.stop_gradient((law, cells))
-    mixing = law.mixing
+    mixing, dim = law.mixing, len(law.chol)
     ones = jnp.ones_like(cells.lower[0])
-    proposal = Proposal(mixing.center * ones, mixing.spread * ones)
-    reorder = reorder and len(law.chol) > 1
-    order = choose_order(law.chol, law.skew, cells, proposal.center) if reorder else None
+    prior = proposal = Proposal(mixing.center * ones, mixing.spread * ones)
+    order = choose_order(law.chol, law.skew, cells, prior.center) if reorder and dim > 1 else None
     axes = make_frame(law.chol, order).axes(cells, law.skew)
     if mixing.is_continuous:
-        level = jnp.zeros_like(cells.lower)
-        proposal = locate(
-            lambda s: _median_walk(axes, level, s).log_weight + mixing.log_density(s), proposal
-        )
-    posterior = jnp.stack([proposal.center - mixing.center, proposal.spread, mixing.spread * ones])
-    tilt = _choose_tilt(axes, proposal.center) if len(law.chol) > 1 else 0 * ones[None]
+        proposal, tilt = _fit_proposal(law, axes, prior)
+    else:
+        tilt = _choose_tilt(axes, prior.center[None]) if dim > 1 else 0 * ones[None, None]
+    posterior = jnp.stack([proposal.center - prior.center, proposal.spread, prior.spread])
     return RowPlan(order, tilt, posterior, shifts)

@@ -126,7 +126,7 @@ def make_plan(
 
 
 def check_plan(plan: Plan, data: Boxes) -> None:
-    shape = None if plan.rows is None else plan.rows.tilt.shape[::-1]
+    shape = None if plan.rows is None else plan.rows.tilt.shape[::-2]
     if data.kind == "cells" and shape != data.lower.shape:
         raise ValueError(
             f"The plan was made for other data: its shape is {shape}, not {data.lower.shape}."

@@ -18,6 +18,7 @@ from qmix.special.sums import combine
 
 Points = Float[Array, "points rows"]
 Paths = Float[Array, "dim points rows"]
+Tilts = Float[Array, "dim #points rows"]
 
 
 class Axes(NamedTuple):
@@ -34,6 +35,7 @@ class Walk(NamedTuple):
     draws: Paths
     log_mass_slopes: Slopes
     value_slopes: Slopes
+    tilt: Tilts
     inverse_root: Points
     """1 / sqrt(z)."""
 
@@ -72,7 +74,7 @@ def draw_coordinate(
     return truncated_draw(*interval, cells.exact, u)
 
 
-def walk(axes: Axes, tilt: Float[Array, "dim rows"], u: Paths, log_z: Points) -> Walk:
+def walk(axes: Axes, tilt: Tilts, u: Paths, log_z: Points) -> Walk:
     """Draws y_j from a normal with mean `tilt`, truncated to its interval, for each j in turn."""
     limit = largest_exponent(log_z)
     inverse_root = jnp.exp(-jnp.clip(log_z, -limit, limit) / 2)
@@ -88,10 +90,10 @@ def walk(axes: Axes, tilt: Float[Array, "dim rows"], u: Paths, log_z: Points) ->
 
     start = (jnp.zeros_like(u), jnp.zeros_like(u[0]))
     (draws, log_weight), slopes = lax.scan(step, start, (jnp.arange(len(u)), axes, tilt, u))
-    return Walk(log_weight, draws, *slopes, inverse_root)
+    return Walk(log_weight, draws, *slopes, tilt, inverse_root)
 
 
-def pull_back(axes: Axes, tilt: Float[Array, "dim rows"], path: Walk, weight: Points) -> Adjoint:
+def pull_back(axes: Axes, path: Walk, weight: Points) -> Adjoint:
     """Runs a walk backwards, for the derivatives of sum(weight * log_weight)."""
 
     def step(shifts: Paths, inputs: tuple) -> tuple[Paths, tuple[Paths, ...]]:
@@ -103,7 +105,7 @@ def pull_back(axes: Axes, tilt: Float[Array, "dim rows"], path: Walk, weight: Po
         return shifts.at[position].set(shift), outputs
 
     columns = axes.below.swapaxes(0, 1)
-    inputs = (jnp.arange(len(tilt)), columns, tilt, path.draws, *path[2:4])
+    inputs = (jnp.arange(len(columns)), columns, path.tilt, path.draws, *path[2:4])
     shifts, (mean, diagonal, upper) = lax.scan(
         step, jnp.zeros_like(path.draws), inputs, reverse=True
     )

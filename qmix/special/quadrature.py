@@ -44,6 +44,11 @@ def place(u: Values, proposal: Proposal, *, quadrature: bool) -> tuple[Values, V
     return s, jnp.log(scale * slope * (growth + 1 / growth))
 
 
+def standard_score(u: Values) -> Values:
+    """About how many standard deviations from its centre `place` puts a random u."""
+    return _SCALE * jnp.log(u / (1 - u))
+
+
 def locate(log_integrand: Callable[[Values], Values], start: Proposal) -> Proposal:
     """Finds the mass of one integrand a row, by matching moments on eight nodes until it stays."""
     u = midpoints(8, start.center)
