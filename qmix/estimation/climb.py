@@ -191,15 +191,17 @@ class Climb:
             self.secants = Secants()
         if not is_bent:
             self.secants.add(step.move, fall)
-        elif gain < 0.4 * step.gain and -gain < 1e-3 * self.sample.weight:
+        elif abs(gain) < 1e-3 * self.sample.weight:
             # The step slid off the ridge, and the next will climb back: judge it by the ridge.
-            gain = max(gain, gain + self._height_of_ridge(trial) - self._height_of_ridge(here))
+            gain += self._height_of_ridge(trial) - self._height_of_ridge(here)
         if gain <= 0:
             self.radius = length / 2.5
             self.gains.append(0.0)
             return
         if gain > 0.4 * step.gain:
             self.radius = min(max(self.radius, 2 * length), _LARGEST_RADIUS)
+        elif is_bent and gain < 0.15 * step.gain:
+            self.radius = length / 2  # no secant will mend an overshoot here
         self.previous_size = step.size
         self._arrive(trial)
         self.drift += step.move
