@@ -14,8 +14,9 @@ from qmix.data.boxes import Boxes, checked_data
 from qmix.data.merge import thin
 from qmix.ecm.constraints import check_structure
 from qmix.estimation import information
+from qmix.estimation.allowance import Allowance
 from qmix.estimation.chart import Chart, Point
-from qmix.estimation.climb import Climb
+from qmix.estimation.climb import MAX_PASSES, climb
 from qmix.estimation.host import host_numerics
 from qmix.estimation.progress import Progress
 from qmix.estimation.result import Fit, FitWarning
@@ -56,7 +57,7 @@ def _first_points(chart: Chart, seed: int, progress: Progress) -> list[Point]:
     if setup.data.rows < 4 * rows:
         return starts
     sample = Sample(thin(setup.data, rows), chart, starts[-1], seed + 1, progress)
-    summit = Climb(sample, starts, 1.0, []).run(max_passes=12, refine=False)
+    summit = climb(Allowance(sample, accuracy=1.0, is_rough=True), starts, [], max_passes=12)
     is_ordinary = summit.singular is None and not summit.limits.any()
     return [summit.point] if is_ordinary else starts
 
@@ -107,8 +108,8 @@ def _estimate(
             setup.starts = [run_ecm(setup, solver, seed, progress)]
         starts = _first_points(chart, seed, progress)
         sample = Sample(setup.data, chart, starts[-1], seed, progress)
-        climb = Climb(sample, starts, accuracy, trace, likelihood_accuracy)
-        summit = climb.run(max_passes=0) if setup.hopeless else climb.run()
+        allowance = Allowance(sample, accuracy, likelihood_accuracy)
+        summit = climb(allowance, starts, trace, 0 if setup.hopeless else MAX_PASSES)
         steps = progress.passes
         flat = (
             np.zeros((0, chart.size))

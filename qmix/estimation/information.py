@@ -113,7 +113,8 @@ def is_quick(sample: Sample) -> bool:
     """Whether the standard errors take a few seconds at most."""
     chart = sample.chart
     thinned = _LEAST_ROWS * 2 * BLOCK * chart.dim
-    return chart.free_count * min(_least_work(sample), thinned) <= 2 * _WORK
+    ordering = 1 + sample.options.reorder * chart.dim**2 / 200  # factoring each row's scatter
+    return ordering * chart.free_count * min(_least_work(sample), thinned) <= 2 * _WORK
 
 
 def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors) -> np.ndarray:

@@ -48,7 +48,8 @@ class Reading:
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.log_likelihood) and np.isfinite(self.score).all())
+        parts = (self.log_likelihood, self.score, self.noise, self.information)
+        return all(part is None or np.isfinite(part).all() for part in parts)
 
 
 def _core_count() -> int:

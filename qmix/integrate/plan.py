@@ -12,7 +12,6 @@ from qmix.integrate.walk import Axes, Paths, Points, Walk, walk
 from qmix.special.quadrature import Proposal, locate
 from qmix.special.sums import combine
 
-
 Tilt = Float[Array, "dim terms rows"]
 
 
