@@ -1,7 +1,6 @@
-"""Passes over the rows: batches, their plans, and the points that each chunk gets."""
+"""Passes over the rows: their plans and points, and the sums that a pass gives."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from jaxtyping import Float
 
 from qmix.data.boxes import Boxes
 from qmix.estimation.chart import Chart, Point
+from qmix.estimation.layout import lay_out
 from qmix.estimation.sweep import (
     BLOCK,
     CHUNKS,
@@ -56,48 +56,9 @@ def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _lay_out(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The row in each lane, and each chunk's share of points, for weights in falling order.
-
-    A row's error counts by its weight, so heavy rows get more points: through more lanes where
-    the weights in a chunk differ, and through more blocks in each lane.
-    """
-    need = (np.maximum(weights / weights[-1], 1)) ** 0.7
-    lanes, shares, start = [], [], 0
-    while start < len(need) and (need[start] > 1.5 or (len(need) - start < LANES and not start)):
-        ahead = need[start : start + LANES]
-        unit = max(ahead[0] / 32, ahead[-1])
-        if start + LANES > len(need):
-            unit = min(unit, ahead.sum() / LANES)  # spread the last rows over the idle lanes
-
-        def counts(unit: float, ahead: np.ndarray = ahead) -> np.ndarray:
-            return 2 ** np.clip(np.round(np.log2(ahead / unit)), 0, 7).astype(int)
-
-        while start + LANES > len(need) and counts(unit).sum() > LANES:
-            unit *= 1.2
-        rows = np.repeat(start + np.arange(len(ahead)), counts(unit))[:LANES]
-        lanes.append(rows)
-        shares.append(unit)
-        start = rows[-1] + 1
-    lanes.append(np.arange(start, len(need)))
-    shares += [1.0] * -(-(len(need) - start) // LANES)
-    return np.concatenate(lanes), np.array(shares)
-
-
-def _batches(data: Boxes, rows: np.ndarray) -> Iterator[tuple[Boxes, np.ndarray]]:
-    """The lanes' rows in shape (CHUNKS, LANES, ...), padded without weight, and their ranks."""
-    # Names and labels are static, and would make each data set compile its own program.
-    levels = tuple(None if labels is None else tuple(range(len(labels))) for labels in data.levels)
-    data = data.replace(names=None, covariate_names=None, levels=levels)
-    for start in range(0, len(rows), CHUNKS * LANES):
-        used = rows[start : start + CHUNKS * LANES]
-        index, rank = np.full(CHUNKS * LANES, used[-1]), np.zeros(CHUNKS * LANES, np.int32)
-        index[: len(used)] = used
-        rank[: len(used)] = np.arange(len(used)) - np.searchsorted(used, used)
-        leads = (rank == 0) & (np.arange(len(rank)) < len(used))
-        batch = data.take(index.reshape(CHUNKS, LANES))
-        batch = batch.replace(weights=batch.weights * leads.reshape(CHUNKS, LANES))
-        yield jax.device_put(batch), rank.reshape(CHUNKS, LANES)
+def _blocks(shares: np.ndarray, level: float) -> np.ndarray:
+    """The blocks of points in each of a row's two integrals, for each chunk."""
+    return np.minimum(2 ** np.round(np.log2(np.maximum(level * shares, 1))), _MAX_BLOCKS)
 
 
 class Sample:
@@ -109,11 +70,8 @@ class Sample:
         self.weight_norm = float(np.linalg.norm(data.weights))
         self.needs_plan = data.kind == "cells"
         self.is_simulated = self.needs_plan and data.dim > 1
-        rows, shares = _lay_out(
-            data.weights if self.is_simulated else np.ones(max(data.rows, LANES))
-        )
-        self._share = shares / shares.min()
-        self.batches, self.ranks = zip(*_batches(data, rows[rows < data.rows]))
+        self.batches = lay_out(data)
+        self._shares = np.concatenate([batch.shares for batch in self.batches])
         self.plans: list[Any] = [None] * len(self.batches)
         self.seeds = np.random.default_rng(seed).integers(
             2**32, size=(len(self.batches), 2), dtype=np.uint32
@@ -128,19 +86,13 @@ class Sample:
             np.float32 if single else np.float64, reorder, chart.size <= _DENSE_SIZE
         )
 
-    def blocks(self, level: float) -> np.ndarray:
-        """The blocks of points in each of a row's two integrals, for each chunk."""
-        wanted = (
-            2 ** np.round(np.log2(level * self._share)) if self.is_simulated else 0 * self._share
-        )
-        return np.clip(wanted, 1, _MAX_BLOCKS).astype(np.int32)
-
     def work(self, level: float | None = None) -> float:
         """Rows times points times columns in one pass. Each takes about 20 ns on a CPU core."""
         is_mixed = bool(self.chart.setup.shape_chart.shapes)
-        points = 2 * BLOCK if self.needs_plan or is_mixed else 2
+        blocks = _blocks(self._shares, level or self.level)
+        points = np.where((self._shares > 0) | is_mixed, 2 * BLOCK * blocks, 2)
         columns = self.chart.dim + 3 * is_mixed  # z costs as much as three columns
-        return float(self.blocks(level or self.level).sum()) * points * LANES * columns
+        return float(points.sum()) * LANES * columns
 
     @property
     def rounding(self) -> float:
@@ -171,17 +123,15 @@ class Sample:
             standard = standard._replace(law=standard.law._replace(skew=np.zeros(self.chart.dim)))
         return standard
 
-    @functools.cached_property
-    def _in_use(self) -> np.ndarray:
-        """Marks the chunks of each batch that hold rows."""
-        return (np.arange(len(self.batches) * CHUNKS) < len(self._share)).reshape(-1, CHUNKS)
-
     def plan(self, point: Point) -> None:
-        if self.needs_plan:
-            standard, counts = self._standard(point), self._in_use.sum(1)
-            self.plans = list(
-                self._map(lambda i: plan_batch(standard, self.batches[i], counts[i], self.options))
-            )
+        standard = self._standard(point)
+
+        def plan(index: int) -> Any:
+            rows, _, shares = self.batches[index]
+            needed = rows.kind == "cells"
+            return plan_batch(standard, rows, len(shares), self.options) if needed else None
+
+        self.plans = list(self._map(plan))
 
     def read(self, point: Point, with_information: bool = False) -> Reading:
         chart, standard = self.chart, self._standard(point)
@@ -190,11 +140,12 @@ class Sample:
         jacobian = np.zeros((len(point.shape_jacobian), slots))
         jacobian[:, :shapes] = point.shape_jacobian
         whitening = Whitening(chart.design_root, jacobian, chart.threshold_root)  # pyright: ignore
-        blocks = np.zeros(self._in_use.shape, np.int32)
-        blocks[self._in_use] = self.blocks(self.level)
 
-        def score(i: int) -> Sums:
-            batch = (self.batches[i], self.ranks[i], self.plans[i], blocks[i], self.seeds[i])
+        def score(index: int) -> Sums:
+            rows, ranks, shares = self.batches[index]
+            blocks = np.zeros(CHUNKS, np.int32)
+            blocks[: len(shares)] = _blocks(shares, self.level)
+            batch = (rows, ranks, self.plans[index], blocks, self.seeds[index])
             return score_batch(standard, whitening, *batch, with_information, self.options)
 
         totals: list[Any] = [0.0] * len(Sums._fields)

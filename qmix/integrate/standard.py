@@ -11,6 +11,7 @@ from jax import lax
 from qmix.data.boxes import Boxes
 from qmix.integrate.law import Cells, Law, Mixing
 from qmix.special.arrays import Numbers, is_traced, namespace
+from qmix.special.sums import full_precision
 
 MAX_DIM = 128
 
@@ -93,7 +94,10 @@ def latent_bounds(data: Boxes, thresholds: Numbers | None) -> tuple[Numbers, Num
 
 
 def location(standard: Standard, data: Boxes) -> Numbers:
-    return standard.loc if standard.coef is None else standard.loc + data.covariates @ standard.coef
+    if standard.coef is None:
+        return standard.loc
+    with full_precision():
+        return standard.loc + data.covariates @ standard.coef
 
 
 def cast(tree: Any, dtype: Any) -> Any:

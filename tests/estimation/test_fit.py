@@ -58,6 +58,33 @@ def test_one_censored_column_matches_scipy():
     assert result.log_likelihood == pytest.approx(-direct.fun, abs=1e-6)
 
 
+def test_exact_and_censored_rows_together_match_scipy():
+    x = simulate(LAWS["gaussian"], 3000)
+    low = x[:, 1] < -1
+    upper = np.c_[x[:, 0], np.maximum(x[:, 1], -1)]
+    result = qmix.fit(
+        Gaussian, Boxes(np.where(low[:, None] & [False, True], -np.inf, upper), upper)
+    )
+
+    def loss(p):
+        given = stats.norm(p[2] + p[3] * x[:, 0], p[4])
+        second = np.where(low, given.logcdf(-1), given.logpdf(x[:, 1]))
+        return -(stats.norm(*p[:2]).logpdf(x[:, 0]) + second).sum()
+
+    direct = optimize.minimize(loss, [0, 1, 0, 0.5, 1])
+    assert result.log_likelihood == pytest.approx(-direct.fun, abs=0.005)
+    assert result.model.scatter[0, 1] == pytest.approx(direct.x[3] * direct.x[1] ** 2, abs=1e-4)
+
+
+def test_cell_probabilities_as_weights_return_the_law():
+    law, quantizer = LAWS["gaussian"], qmix.Quantizer.uniform(4, -6, 6)
+    codes = np.indices((16, 16)).reshape(2, -1).T
+    shares = np.exp(np.asarray(law.log_mass(quantizer.boxes(codes)), float))
+    result = qmix.fit(Gaussian, quantizer.boxes(codes, shares))
+    assert result.converged
+    np.testing.assert_allclose(result.model.scatter, SCATTER, atol=5e-4)
+
+
 def test_one_bit_is_pinned_column_by_column():
     x = simulate(LAWS["gaussian"], 4000)
     cuts = [[0.5, np.inf, np.inf], [-1, 0, 1]]
