@@ -36,9 +36,12 @@ class Allowance:
     @property
     def tolerance(self) -> float:
         """How far from the simulated maximum a climb may stop, in standard errors."""
-        if self.is_rough or self.sample.work() > _CHEAP_WORK or self.sample.rows > 4096:
+        sample = self.sample
+        if not (self.is_rough or sample.is_simulated):
+            return min(0.03 * self.accuracy, 1e-5 if sample.work() <= _SPARE_WORK else 0.003)
+        if self.is_rough or sample.work() > _CHEAP_WORK or sample.rows > 4096:
             return 0.4 * self.accuracy
-        return min(0.03 * self.accuracy, 0.003 if self.sample.is_simulated else 1e-5)
+        return min(0.03 * self.accuracy, 0.003)
 
     @property
     def _largest_pass(self) -> float:
