@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py
 
-R gets the fewest lattice points that bring it within 0.1 standard errors of the exact maximum.
-Its time leaves out starting R and reading the files. Both are medians over fresh data sets.
+R gets a shift for each row, and few points: enough to bring it safely within 0.1 standard
+errors of the exact maximum. Its time leaves out starting R and reading the files.
+Both are medians over fresh data sets.
 """
 
 import json

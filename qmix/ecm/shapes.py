@@ -46,6 +46,12 @@ class ShapeChart:
     def box(self) -> Float[np.ndarray, "2 free"]:
         return np.array([self.shapes[name].box for name in self.free]).reshape(-1, 2).T
 
+    @property
+    def starts(self) -> Float[np.ndarray, " free"]:
+        """The coordinates of each parameter's default start."""
+        shapes = [self.shapes[name] for name in self.free]
+        return np.array([shape.unconstrain(np.array(shape.start)) for shape in shapes])
+
     def encode(self, values: Values) -> Numbers:
         shapes = self.shapes
         if self.anchor:

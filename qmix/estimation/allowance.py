@@ -6,7 +6,9 @@ All of it is counted in `Sample.work`, never in seconds, so that a fit can be re
 import dataclasses
 import math
 
-from qmix.estimation.curvature import Curvature
+import numpy as np
+
+from qmix.estimation.curvature import FLAT, Curvature
 from qmix.estimation.sample import Reading, Sample
 
 _LEAST_WORK = 3e5
@@ -53,6 +55,28 @@ class Allowance:
         """The work after which a climb gives up. One that is known to be futile gets little."""
         return self._largest_pass * (1 if self.sample.chart.setup.faults else 6)
 
+    def awaits_points(self, curvature: Curvature) -> bool:
+        """Whether noise hides a slope, and more points for it are affordable."""
+        sample = self.sample
+        if not curvature.unresolved.any() or sample.chart.setup.faults:
+            return False
+        return self.is_rough or sample.work() < sample.work(4 * sample.level) <= 4 * _SPARE_WORK
+
+    def _shape_excess(self, reading: Reading, curvature: Curvature) -> float:
+        """How much too noisy a shape is. A mean over many parameters would hide it."""
+        chart, excess = self.sample.chart, 0.0
+        shapes = chart.setup.shape_chart
+        for k, travelled in enumerate(reading.point.shape - shapes.starts):
+            axis = np.eye(1, chart.size, chart.at["shape"].start + k)[0]
+            deviation, allowed = curvature.deviation(axis), 2 * self.accuracy
+            if not 1e-6 < deviation < FLAT**-0.5:
+                continue  # at its limit, or not identified
+            if abs(travelled) > 2 and deviation > 1:
+                # It is about 1 / deviation standard errors from its limit: noise could do that.
+                allowed = min(allowed, max(0.2 / deviation, 0.2 * self.accuracy))
+            excess = max(excess, curvature.noise_along(axis, reading) / allowed)
+        return excess
+
     def wanted_level(self, reading: Reading, curvature: Curvature) -> float:
         """The level of points for the accuracy that was asked, or for more if that is cheap."""
         sample, level = self.sample, self.sample.level
@@ -67,13 +91,14 @@ class Allowance:
         uncertainty = reading.log_likelihood_error
         wanted = max(wanted, level_for(uncertainty / self.likelihood_accuracy, _ERROR_EXPONENT))
         # Small problems converge faster, and get a log-likelihood good to the printed digits.
-        is_flat = curvature.flat.any() and not curvature.unresolved
+        is_flat = curvature.flat.any() and not self.awaits_points(curvature)
         for goal, affordable in _LIKELIHOOD_GOALS[: -1 if is_flat else None]:
             excess = max(error / (0.15 * self.accuracy), uncertainty / goal)
             if sample.work(generous := level_for(excess, 1)) <= affordable:
                 wanted = max(wanted, generous)
-        if curvature.unresolved and sample.work(4 * level) <= 2 * _SPARE_WORK:
+        if self.awaits_points(curvature):
             wanted = max(wanted, 4 * level)
+        wanted = max(wanted, level_for(self._shape_excess(reading, curvature), 1))
         most = self._largest_pass
         if is_flat:  # the fit will not be called converged, so it is not worth a long wait
             most = max(_SPARE_WORK, 128 * sample.rows * sample.chart.dim)

@@ -7,15 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from qmix.estimation.chart import Point, Vectors
-from qmix.estimation.curvature import Curvature, Secants, project
+from qmix.estimation.curvature import WEAK, Curvature, Secants, project
 from qmix.estimation.sample import Reading, Sample
 
 _LARGEST_RADIUS = 4.0
 _REPLAN_DISTANCE = 0.4
 _STRAIGHT = 0.5
 """A step is bent if its squared bend is more than this share of its squared length."""
-_WEAK = 3.0
-"""Total information below which the likelihood may be far from quadratic."""
 
 
 class Step(NamedTuple):
@@ -93,7 +91,7 @@ class Ascent:
         """A step's length in standard errors: over all parameters, or in one shape if longer."""
         curvature = self.curvature
         axes = np.eye(len(self.limits), self.chart.size, self.chart.at["shape"].start)
-        is_weak = (curvature.values < _WEAK) & ~curvature.flat & bool(len(self.limits))
+        is_weak = (curvature.values < WEAK) & ~curvature.flat & bool(len(self.limits))
         return max(
             math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
             math.sqrt(curvature.mean_square(curvature.without(step, curvature.flat))),
@@ -114,11 +112,13 @@ class Ascent:
     def _limit_axes(self, limits: np.ndarray) -> Vectors:
         return np.eye(len(limits), self.chart.size, self.chart.at["shape"].start)[limits != 0]
 
-    def propose(self) -> Step:
+    def propose(self, awaits_points: bool) -> Step:
+        """The next step. If more points will come, it leaves unresolved directions to them."""
         curvature, point = self.curvature, self.here.point
         score = project(self.here.score, self.held)
         # Along a flat direction, a slope no larger than its noise would only make the fit wander.
         idle = curvature.flat & (np.abs(curvature.into(score)) < 3 * curvature.noise + 1e-3)
+        idle |= curvature.unresolved & awaits_points
         score = curvature.without(score, idle)
 
         def solve(damping: float) -> Vectors:

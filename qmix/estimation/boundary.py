@@ -79,9 +79,8 @@ class Lookout:
         chart, here = ascent.chart, ascent.here
         shapes, box = chart.setup.shape_chart, chart.setup.shape_chart.box
         for k in np.flatnonzero(ascent.limits == 0):
-            shape = shapes.shapes[shapes.free[k]]
             axis = np.eye(1, chart.size, chart.at["shape"].start + k)[0]
-            outward = here.point.shape[k] - shape.unconstrain(np.array(shape.start))
+            outward = here.point.shape[k] - shapes.starts[k]
             side = int(np.sign(outward))
             heading = settled or side * (axis @ step.move) > 0.5
             if abs(outward) < 2 or not heading or ascent.curvature.deviation(axis) < 5:

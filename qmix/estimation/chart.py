@@ -8,7 +8,7 @@ carries about unit information in every direction, whatever the units and correl
 import functools
 import math
 
-import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Float
 from scipy import linalg
@@ -26,13 +26,16 @@ Vectors = Float[np.ndarray, "... size"]
 Matrix = Float[np.ndarray, "_ _"]
 
 
-@eqx.filter_jit
+# It is tiny, so optimising it would take longer than all its runs.
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
 def _shape_at(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
     jacobian, (values, mixing) = chart.linearize(coordinates, family, 0.0)
     return jacobian, values, mixing, mixing.moment(1) if chart.anchor else 1.0
 
 
-@eqx.filter_jit
+@jax.jit
 def _mixing_center(family: AbstractFamily) -> Numbers:
     return family.mixing().center
 

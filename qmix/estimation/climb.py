@@ -41,7 +41,8 @@ def climb(allowance: Allowance, starts: list[Point], trace: list[float], max_pas
     ascent = Ascent(sample, starts, trace)
     lookout = Lookout(ascent, starts[-1].standard.scale)
     while True:
-        step, tolerance = ascent.propose(), allowance.tolerance
+        step = ascent.propose(allowance.awaits_points(ascent.curvature))
+        tolerance = allowance.tolerance
         stuck = lookout.has_stalled() or step.size < 0.2 * tolerance
         settled = stuck or (ascent.remaining(step) < tolerance and ascent.is_short(step))
         is_spent = ascent.passes >= max_passes or ascent.spent > allowance.budget

@@ -10,6 +10,8 @@ from qmix.estimation.sample import Reading, Sample
 
 FLAT = 0.005
 """Total information below which a direction is flat: its standard error is 14 whitened units."""
+WEAK = 3.0
+"""Total information below which the likelihood may be far from quadratic."""
 _FLOOR = 1e-3
 _MEMORY = 10
 
@@ -59,7 +61,7 @@ class Curvature:
 
     Attributes:
         flat: Marks the directions whose information cannot be told from none.
-        unresolved: Whether more points might show that some of those are not flat.
+        unresolved: Marks the flat or weak directions in which noise hides the slope.
     """
 
     def __init__(self, reading: Reading, held: Float[np.ndarray, "size held"], sample: Sample):
@@ -74,7 +76,8 @@ class Curvature:
             3 * self.noise**2 * sample.weight_norm / sample.weight, 1e-3 * sample.weight
         )
         self.flat = values < FLAT + doubt
-        self.unresolved = bool((self.flat & (doubt > 4 * FLAT)).any())
+        is_noisy = self.noise > np.maximum(0.3 * np.sqrt(np.abs(values)), FLAT)
+        self.unresolved = is_noisy & (self.flat | (values < WEAK))
         plain = not sample.chart.setup.shape_chart.shapes and not len(sample.chart.threshold_root)
         # Gaussian cells never hold more information than exact rows.
         self.values = np.clip(values, _FLOOR + doubt, sample.weight if plain else np.inf)
@@ -97,6 +100,11 @@ class Curvature:
         """The standard error of a linear function of the whitened step."""
         direction = project(direction, self.held)
         return float(np.sqrt(max(direction @ self.solve(direction), 0)))
+
+    def noise_along(self, direction: Vectors, reading: Reading) -> float:
+        """The noise in a linear function of the estimate, in its standard errors."""
+        response = self.solve(project(direction, self.held))
+        return float(np.linalg.norm(reading.noise @ response)) / self.deviation(direction)
 
     @functools.cached_property
     def _precision(self) -> np.ndarray:
