@@ -13,7 +13,7 @@ MAX_LEVELS = 256
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and np.isnan(value))
+    return value is None or repr(value) == "<NA>" or (isinstance(value, float) and np.isnan(value))
 
 
 def encode_levels(
@@ -31,12 +31,14 @@ def encode_levels(
             elif not _is_missing(value):
                 raise ValueError(f"In row {row}, {label}: {value!r} is not in {list(order)}.")
     else:
+        if values.dtype == object:
+            values = np.array([np.nan if _is_missing(value) else value for value in values], object)
         try:
             ranks = values.astype(float)
         except (TypeError, ValueError):
             raise ValueError(
                 f"The levels of {label} are text, which has no order. Give one, as in "
-                "levels=['low', 'mid', 'high'], or use an ordered categorical."
+                "levels=['low', 'mid', 'high'], or give from_frame an ordered categorical."
             ) from None
     seen = ~np.isnan(ranks)
     used, index = np.unique(ranks[seen], return_inverse=True)

@@ -76,7 +76,7 @@ def lay_out(data: Boxes) -> list[Batch]:
     levels = tuple(None if labels is None else tuple(range(len(labels))) for labels in data.levels)
     data = data.replace(names=None, covariate_names=None, levels=levels)
     missing = data.is_missing
-    exact = np.flatnonzero((data.is_exact | missing).all(1))
+    exact = np.flatnonzero(np.logical_or(data.is_exact, missing).all(1))
     if len(exact) < min(_FEWEST_EXACT_ROWS, data.rows):
         exact = exact[:0]
     others = np.delete(np.arange(data.rows), exact)

@@ -22,6 +22,7 @@ class _Cells(NamedTuple):
 
     lower: Vector
     upper: Vector
+    point: Vector
     weight: Vector
     column: np.ndarray
 
@@ -34,6 +35,15 @@ def representative(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """A finite point of each cell: its middle, or its one end, or 0."""
     low = np.where(np.isinf(lower), np.where(np.isinf(upper), 0, upper), lower)
     return (low + np.where(np.isinf(upper), low, upper)) / 2
+
+
+def _inner_points(lower: Vector, upper: Vector) -> Vector:
+    """A point of each cell that ignores a column's outermost ends, where 1e30 may mean infinity."""
+    is_cell, seen = lower < upper, np.isfinite(lower) | np.isfinite(upper)
+    low = np.where(is_cell & (lower == lower.min(initial=np.inf, where=seen)), -np.inf, lower)
+    high = np.where(is_cell & (upper == upper.max(initial=-np.inf, where=seen)), np.inf, upper)
+    spans = np.isinf(low) & np.isinf(high)
+    return np.where(spans, representative(lower, upper), representative(low, high))
 
 
 def _distinct_cells(
@@ -53,13 +63,13 @@ def _distinct_cells(
         if robust and weight.any():
             # Censor the tails, so that outliers do not set the scale of a heavy-tailed law.
             shares = [_TAIL_SHARE, 1 - _TAIL_SHARE]
-            points = representative(low, high)
+            points = _inner_points(low, high)
             least, most = np.quantile(points, shares, weights=weight, method="inverted_cdf")
             if least < most:
                 below, above = high < least, low > most
                 low = np.where(below, -np.inf, np.where(above, most, low))
                 high = np.where(above, np.inf, np.where(below, least, high))
-        parts.append((low, high, weight, np.full(len(low), j)))
+        parts.append((low, high, _inner_points(low, high), weight, np.full(len(low), j)))
         index[j], count = which + count, count + len(low)
     return _Cells(*map(np.concatenate, zip(*parts))), index.T
 
@@ -89,7 +99,7 @@ def _margins(cells: _Cells, held_mean: Vector, held_deviation: Vector) -> tuple[
     """Each column's Gaussian fit, by scoring. NaN marks a value that is not held."""
     dim = len(held_mean)
     free_mean, free_deviation = np.isnan(held_mean), np.isnan(held_deviation)
-    points = representative(cells.lower, cells.upper)
+    points = cells.point
     mean = np.where(free_mean, cells.column_means(points, dim), held_mean)
     deviation = np.sqrt(cells.column_means((points - mean[cells.column]) ** 2, dim))
     deviation = np.where(free_deviation, np.where(deviation > 0, deviation, 1), held_deviation)

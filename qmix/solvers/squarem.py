@@ -43,16 +43,37 @@ class _AbstractIteration(optx.AbstractFixedPointSolver):
         change = image - point
         return self.norm(jnp.where(change == 0, 0, change / (atol + rtol * jnp.abs(image)))) < 1
 
-    def init(self, fn, y, args, options, f_struct, aux_struct, tags) -> _State:
+    def init(
+        self,
+        fn: Callable,
+        y: PyTree,
+        args: Any,
+        options: dict,
+        f_struct: Any,
+        aux_struct: Any,
+        tags: Any,
+    ) -> _State:
         point = ravel_pytree(y)[0]
         one, no = jnp.ones((), point.dtype), jnp.array(False)
         return _State(jnp.int32(_FIRST), point, one, point, one, one, one, no, no)
 
-    def terminate(self, fn, y, args, options, state, tags) -> tuple[Bool[Array, ""], optx.RESULTS]:
+    def terminate(
+        self, fn: Callable, y: PyTree, args: Any, options: dict, state: _State, tags: Any
+    ) -> tuple[Bool[Array, ""], optx.RESULTS]:
         result = optx.RESULTS.where(state.failed, optx.RESULTS.nonfinite, optx.RESULTS.successful)
         return state.converged | state.failed, result
 
-    def postprocess(self, fn, y, aux, args, options, state, tags, result) -> tuple[Any, Any, dict]:
+    def postprocess(
+        self,
+        fn: Callable,
+        y: PyTree,
+        aux: Any,
+        args: Any,
+        options: dict,
+        state: _State,
+        tags: Any,
+        result: Any,
+    ) -> tuple[Any, Any, dict]:
         return ravel_pytree(y)[1](state.fallback), aux, {}
 
 
@@ -60,7 +81,9 @@ class _AbstractIteration(optx.AbstractFixedPointSolver):
 class PlainIteration(_AbstractIteration):
     """Applies the map until it stops moving. Tolerances are as for `Squarem`."""
 
-    def step(self, fn, y, args, options, state, tags) -> tuple[Any, _State, Any]:
+    def step(
+        self, fn: Callable, y: PyTree, args: Any, options: dict, state: _State, tags: Any
+    ) -> tuple[Any, _State, Any]:
         mapped, aux = fn(y, args)
         point, image = ravel_pytree(y)[0], ravel_pytree(mapped)[0]
         failed = ~jnp.isfinite(image).all()
@@ -87,7 +110,9 @@ class Squarem(_AbstractIteration):
 
     slack: float = 0.0
 
-    def step(self, fn, y, args, options, state, tags) -> tuple[Any, _State, Any]:
+    def step(
+        self, fn: Callable, y: PyTree, args: Any, options: dict, state: _State, tags: Any
+    ) -> tuple[Any, _State, Any]:
         mapped, aux = fn(y, args)
         (point, unravel), image = ravel_pytree(y), ravel_pytree(mapped)[0]
         phase, longest = state.phase, state.longest

@@ -113,6 +113,12 @@ def test_results_follow_units_and_ignore_order():
     assert qmix.fit(qmix.SkewT, data).model.df == result.model.df
 
 
+def test_a_huge_bound_is_as_good_as_an_infinite_one():
+    data = quantize(simulate(LAWS["gaussian"], 500), [-1, 0, 1])
+    clipped = Boxes(np.maximum(data.lower, -1e30), np.minimum(data.upper, 1e30))
+    assert in_errors(qmix.fit(Gaussian, data), qmix.fit(Gaussian, clipped)) < 0.01
+
+
 def test_weights_count_rows():
     data = quantize(simulate(LAWS["gaussian"], 500))
     once, thrice, shares = (
