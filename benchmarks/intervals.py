@@ -1,6 +1,6 @@
 """How often 95% intervals cover the truth, for each family: dim 3, 2,000 rows, 3 bits.
 
-python benchmarks/intervals.py [REPEATS]
+python benchmarks/intervals.py [REPEATS [FAMILY ...]]
 """
 
 import collections
@@ -20,6 +20,8 @@ def main():
     quantizer = qmix.Quantizer.uniform(3, -4, 4)
     print("family | loc, scatter and skew | shape | statuses")
     for name, law in laws(autoregressive(3)).items():
+        if sys.argv[2:] and name not in sys.argv[2:]:
+            continue
         covered, statuses = collections.defaultdict(list), collections.Counter()
         for seed in range(repeats):
             fit = qmix.fit(type(law), simulate(law, quantizer, 2000, seed))
