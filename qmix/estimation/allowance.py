@@ -6,8 +6,6 @@ All of it is counted in `Sample.work`, never in seconds, so that a fit can be re
 import dataclasses
 import math
 
-import numpy as np
-
 from qmix.estimation.curvature import FLAT, Curvature
 from qmix.estimation.sample import Reading, Sample
 
@@ -67,7 +65,7 @@ class Allowance:
         chart, excess = self.sample.chart, 0.0
         shapes = chart.setup.shape_chart
         for k, travelled in enumerate(reading.point.shape - shapes.starts):
-            axis = np.eye(1, chart.size, chart.at["shape"].start + k)[0]
+            axis = chart.shape_axes[k]
             deviation, allowed = curvature.deviation(axis), 2 * self.accuracy
             if not 1e-6 < deviation < FLAT**-0.5:
                 continue  # at its limit, or not identified

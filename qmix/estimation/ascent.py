@@ -76,7 +76,7 @@ class Ascent:
         side = (reading.point.shape >= high).astype(int) - (reading.point.shape <= low)
         # Near a limit the score is mostly noise, so only a clear pull inward frees the shape.
         limits = np.where(side * reading.score[at] > -0.02, side, 0)
-        self.held = reading.point.held_directions(self._limit_axes(limits))
+        self.held = reading.point.held_directions(self.chart.shape_axes[limits != 0])
         changed = (limits != self.limits).any()
         self.limits = limits
         if changed:
@@ -90,7 +90,7 @@ class Ascent:
     def _size(self, step: Vectors, score: Vectors) -> float:
         """A step's length in standard errors: over all parameters, or in one shape if longer."""
         curvature = self.curvature
-        axes = np.eye(len(self.limits), self.chart.size, self.chart.at["shape"].start)
+        axes = self.chart.shape_axes
         is_weak = (curvature.values < WEAK) & ~curvature.flat & bool(len(self.limits))
         return max(
             math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
@@ -106,11 +106,9 @@ class Ascent:
 
     def _height_of_ridge(self, reading: Reading) -> float:
         """What the well-determined directions would add to the log-likelihood at a reading."""
-        score = project(reading.score, reading.point.held_directions(self._limit_axes(self.limits)))
+        held = reading.point.held_directions(self.chart.shape_axes[self.limits != 0])
+        score = project(reading.score, held)
         return float(score @ self.curvature.solve(score, 0.03 * self.sample.weight)) / 2
-
-    def _limit_axes(self, limits: np.ndarray) -> Vectors:
-        return np.eye(len(limits), self.chart.size, self.chart.at["shape"].start)[limits != 0]
 
     def propose(self, awaits_points: bool) -> Step:
         """The next step. If more points will come, it leaves unresolved directions to them."""

@@ -79,7 +79,7 @@ class Lookout:
         chart, here = ascent.chart, ascent.here
         shapes, box = chart.setup.shape_chart, chart.setup.shape_chart.box
         for k in np.flatnonzero(ascent.limits == 0):
-            axis = np.eye(1, chart.size, chart.at["shape"].start + k)[0]
+            axis = chart.shape_axes[k]
             outward = here.point.shape[k] - shapes.starts[k]
             side = int(np.sign(outward))
             heading = settled or side * (axis @ step.move) > 0.5

@@ -87,6 +87,7 @@ class Chart:
         ends = np.cumsum(list(sizes.values()))
         self.at = {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends)}
         self.size = int(ends[-1])
+        self.shape_axes = np.eye(sizes["shape"], self.size, self.at["shape"].start)
         self.linear = slice(0, self.at["skew"].stop)
         self.design_root = _design_root(setup)
         self.linear_root = np.asarray(

@@ -55,8 +55,7 @@ def _score_slopes(sample: Sample, point: Point, directions: Vectors, central: bo
 def _held_at(summit: Summit) -> Float[np.ndarray, "size held"]:
     """What the fit holds, and the directions in which it ended on a boundary."""
     point = summit.point
-    chart = point.chart
-    axes = np.eye(len(summit.limits), chart.size, chart.at["shape"].start)[summit.limits != 0]
+    axes = point.chart.shape_axes[summit.limits != 0]
     if summit.singular is not None and np.count_nonzero(summit.singular) > 1:
         axes = np.concatenate([axes, weakest_axis(point)[2][None]])
     return point.held_directions(axes)
