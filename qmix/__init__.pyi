@@ -11,9 +11,8 @@ from .ecm.step import ecm_step as ecm_step
 from .estimation.compare import Comparison as Comparison
 from .estimation.compare import compare as compare
 from .estimation.fit import fit as fit
+from .estimation.outcome import FitWarning as FitWarning
 from .estimation.result import Fit as Fit
-from .estimation.result import FitWarning as FitWarning
-from .estimation.result import load as load
 from .families.base import AbstractFamily as AbstractFamily
 from .families.base import skew_field as skew_field
 from .families.gaussian import Gaussian as Gaussian
@@ -30,5 +29,15 @@ from .families.student import StudentT as StudentT
 from .integrate.conditional import Moments as Moments
 from .integrate.rows import Plan as Plan
 from .integrate.rows import make_plan as make_plan
+from .loading import load as load
+from .models.pmf import LowRankPMF as LowRankPMF
+from .models.pmf import fit_pmf as fit_pmf
+from .models.ratings import Completion as Completion
+from .models.ratings import complete as complete
+from .models.robust import ExponentialPower as ExponentialPower
+from .models.robust import Factorization as Factorization
+from .models.robust import factorize as factorize
+from .models.sparse import Recovery as Recovery
+from .models.sparse import recover_sparse as recover_sparse
 from .solvers.squarem import PlainIteration as PlainIteration
 from .solvers.squarem import Squarem as Squarem

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +50,18 @@ def save(path: FilePath, kind: str, content: dict[str, Any]) -> None:
         draft.write_text(json.dumps(plain(record), default=str) + "\n", encoding="utf-8")
 
 
-def load(path: FilePath, kind: str) -> dict[str, Any]:
+def load(path: FilePath, kinds: Collection[str]) -> dict[str, Any]:
     try:
         record = json.loads(Path(path).read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not a file that qmix saved: {error}") from None
-    if not isinstance(record, dict) or (record.get("format"), record.get("kind")) != ("qmix", kind):
-        raise ValueError(f"{path} is not a {kind} that qmix saved.")
+    if not isinstance(record, dict) or record.get("format") != "qmix":
+        raise ValueError(f"{path} is not a fit that qmix saved.")
     if record.get("version") != FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {record.get('version')}, and this qmix reads version "
             f"{FORMAT_VERSION}. Upgrade qmix."
         )
+    if str(record.get("kind")) not in kinds:
+        raise ValueError(f"{path} holds an unknown kind of result. Upgrade qmix.")
     return record

@@ -10,8 +10,8 @@ from jaxtyping import PRNGKeyArray
 from qmix.data.boxes import Boxes
 from qmix.ecm.constraints import check_known
 from qmix.estimation.fit import estimate
-from qmix.estimation.report import Grid, Report, as_html, as_text
 from qmix.estimation.result import Fit
+from qmix.estimation.tables import Grid, Printable, Report
 from qmix.families.base import AbstractFamily, field_names
 from qmix.families.names import FAMILIES, family_named, name_of
 
@@ -27,7 +27,7 @@ def _gap(a: Fit, b: Fit) -> float:
 
 
 @dataclasses.dataclass(repr=False)
-class Comparison(Mapping[str, Fit]):
+class Comparison(Printable, Mapping[str, Fit]):
     """The fits by family name, lowest BIC first."""
 
     fits: dict[str, Fit]
@@ -61,19 +61,13 @@ class Comparison(Mapping[str, Fit]):
                 notes.append(f"{first} and {second} tie on AIC or BIC, within integration error.")
         return notes
 
-    def _report(self) -> Report:
+    def report(self) -> Report:
         rows = [
             [name, str(count), f"{value:.2f}", f"{error:.2g}", f"{aic:.2f}", f"{bic:.2f}", status]
             for name, count, value, error, aic, bic, status in map(dict.values, self.table)
         ]
         headers = ["family", "parameters", "log-likelihood", "error", "AIC", "BIC", "status"]
         return [Grid(headers, rows), *(["\n".join(self.notes)] if self.notes else [])]
-
-    def __repr__(self) -> str:
-        return as_text(self._report())
-
-    def _repr_html_(self) -> str:
-        return as_html(self._report())
 
 
 def compare(

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from qmix.estimation.chart import Chart, Point
 from qmix.estimation.climb import MAX_PASSES, climb
 from qmix.estimation.host import host_numerics
 from qmix.estimation.progress import Progress
-from qmix.estimation.result import Fit, FitWarning
+from qmix.estimation.result import Fit
 from qmix.estimation.sample import Sample
 from qmix.estimation.setup import Setup, set_up
 from qmix.estimation.verdict import judge
@@ -191,7 +190,7 @@ def fit(
         ValueError: If the input cannot be fitted. The message names the row or column.
     """
     check_structure(structure)
-    result = estimate(
+    return estimate(
         family,
         data,
         fixed=fixed,
@@ -200,7 +199,4 @@ def fit(
         solver=solver,
         key=key,
         progress=progress,
-    )
-    if not result.converged:
-        warnings.warn(f"The fit's status is {result.status}. {result.notes[0]}", FitWarning, 2)
-    return result
+    ).warned()

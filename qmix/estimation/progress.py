@@ -6,8 +6,8 @@ from tqdm import tqdm
 class Progress:
     """Counts passes over the data. By default it shows on a terminal, after two seconds."""
 
-    def __init__(self, show: bool | None, trace: list[float]):
-        self.trace = trace
+    def __init__(self, show: bool | None, trace: list[float], label: str = "log-likelihood"):
+        self.trace, self.label = trace, label
         self.bar = tqdm(
             total=1.0,
             disable=None if show is None else not show,
@@ -22,7 +22,7 @@ class Progress:
     def __call__(self, share: float) -> None:
         """Reports how much of the current pass is done."""
         if not self.bar.disable:
-            latest = f", log-likelihood {self.trace[-1]:.2f}" if self.trace else ""
+            latest = f", {self.label} {self.trace[-1]:.2f}" if self.trace else ""
             self.bar.set_description_str(f"pass {self.passes + 1}{latest}", refresh=False)
             self.bar.update(share - self.bar.n)
         self.passes += share == 1

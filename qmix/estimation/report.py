@@ -1,13 +1,10 @@
-"""Results as tables, in text or HTML."""
+"""The table that a fit prints."""
 
-import html
 import itertools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from tabulate import tabulate
-
+from qmix.estimation.tables import Grid, Report
 from qmix.families.names import name_of
 from qmix.families.shape import shapes_of
 
@@ -16,34 +13,6 @@ if TYPE_CHECKING:
 
 _MOST_IN_PAIRS = 8
 _MOST_IN_MATRIX = 30
-
-
-class Grid(NamedTuple):
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-Report = list[str | Grid]
-
-
-def _render(grid: Grid, style: str) -> str:
-    alignment = ("left", *["right"] * (len(grid.headers) - 1))
-    return tabulate(grid.rows, grid.headers, style, disable_numparse=True, colalign=alignment)
-
-
-def as_text(report: Report) -> str:
-    return "\n\n".join(
-        part if isinstance(part, str) else _render(part, "simple") for part in report
-    )
-
-
-def as_html(report: Report) -> str:
-    return "\n".join(
-        "<p>" + html.escape(part).replace("\n", "<br>") + "</p>"
-        if isinstance(part, str)
-        else _render(part, "html")
-        for part in report
-    )
 
 
 def _estimate_and_error(value: float, error: float | None) -> list[str]:
@@ -57,7 +26,7 @@ def _estimate_and_error(value: float, error: float | None) -> list[str]:
 
 
 def _heading(fit: "Fit") -> str:
-    lines = [] if fit.converged else [f"Status: {fit.status}", *fit.notes, ""]
+    lines = fit.status_lines()
     dim = fit.model.dim
     rows = f"{fit.rows:,.0f}" if fit.rows.is_integer() else f"{fit.rows:g}"
     lines += [

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -16,33 +16,26 @@ from qmix.data.boxes import Boxes, checked_data
 from qmix.estimation import predict, report
 from qmix.estimation.information import Uncertainty
 from qmix.estimation.intervals import confidence_intervals
+from qmix.estimation.outcome import Outcome
 from qmix.estimation.setup import as_float64
-from qmix.estimation.verdict import Status
-from qmix.families.base import AbstractFamily, field_names
-from qmix.families.names import find_family, name_of
+from qmix.estimation.tables import Report
+from qmix.families.names import family_from_record, family_record
 from qmix.families.parameters import Parameters, Values, values_of
 from qmix.families.shape import shapes_of
 from qmix.integrate.rows import as_key
 from qmix.integrate.standard import split_thresholds
 
 _PLAIN_FIELDS = (
-    "status",
-    "notes",
     "log_likelihood",
     "log_likelihood_error",
     "integration_error",
-    "steps",
     "rows",
     "parameter_count",
 )
 
 
-class FitWarning(UserWarning):
-    """A fit's status is not "converged"."""
-
-
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Fit:
+class Fit(Outcome):
     """A maximum likelihood fit. Its arrays are NumPy float64.
 
     Attributes:
@@ -52,14 +45,12 @@ class Fit:
         log_likelihood: Summed over rows.
         log_likelihood_error: Its integration error, bias and noise together.
         integration_error: The root mean square distance to the exact maximum, in standard errors.
-        status: "converged", "boundary", "not_identified" or "max_steps".
-        notes: What was pinned, and which columns are at fault.
-        steps: Passes over the data.
-        trace: The log-likelihood after each accepted step.
         rows: The total weight of the rows that hold an observation.
         parameter_count: How many parameters were estimated.
         names, covariate_names, levels: As in the data.
     """
+
+    kind: ClassVar[str] = "fit"
 
     model: Any
     thresholds: list[np.ndarray]
@@ -67,10 +58,6 @@ class Fit:
     log_likelihood: float
     log_likelihood_error: float
     integration_error: float
-    status: Status
-    notes: list[str]
-    steps: int
-    trace: np.ndarray
     rows: float
     parameter_count: int
     names: tuple[str, ...] | None
@@ -78,10 +65,6 @@ class Fit:
     levels: tuple[tuple | None, ...]
     uncertainty: Uncertainty | Callable[[], Uncertainty] | None = None
     is_quick: bool = True
-
-    @property
-    def converged(self) -> bool:
-        return self.status == "converged"
 
     @property
     def aic(self) -> float:
@@ -211,9 +194,11 @@ class Fit:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes under their own names, ready for JSON. NaN is None."""
-        described = [*field_names(self.model), "mean", "covariance", "correlation"]
-        model = {name: getattr(self.model, name) for name in described}
+        moments = {n: getattr(self.model, n) for n in ("mean", "covariance", "correlation")}
         others = (
+            "status",
+            "notes",
+            "steps",
             "converged",
             "aic",
             "bic",
@@ -225,59 +210,46 @@ class Fit:
             "trace",
         )
         return storage.plain(
-            {"model": {"family": name_of(type(self.model))} | model}
+            {"model": family_record(self.model) | moments}
             | {name: getattr(self, name) for name in (*_PLAIN_FIELDS, *others)}
             | {"stderr": vars(self.stderr) if self.has_quick_stderr else None}
         )
-
-    def save(self, path: storage.FilePath) -> None:
-        """Writes versioned JSON, with the standard errors if they are known or quick to compute."""
-        content = self.to_dict()
-        uncertainty = vars(self._measured()) if self.has_quick_stderr else None
-        storage.save(path, "fit", content | {"uncertainty": uncertainty, "is_quick": self.is_quick})
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles hold the standard errors, as saved files do, and never the data."""
         return vars(self) | {"uncertainty": self._measured() if self.has_quick_stderr else None}
 
-    def __repr__(self) -> str:
-        return report.as_text(report.fit_report(self))
+    def report(self) -> Report:
+        return report.fit_report(self)
 
-    def _repr_html_(self) -> str:
-        return report.as_html(report.fit_report(self))
+    def to_record(self) -> dict[str, Any]:
+        """With the standard errors, if they are known or quick to compute."""
+        uncertainty = vars(self._measured()) if self.has_quick_stderr else None
+        return self.to_dict() | {"uncertainty": uncertainty, "is_quick": self.is_quick}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], family: Any, **shared: Any) -> Self:
+        model = family_from_record(record["model"], family)
+        uncertainty = None
+        if saved := record["uncertainty"]:
+            stderr, sandwich = (
+                {k: _floats(v) for k, v in saved[kind].items()} for kind in ("stderr", "sandwich")
+            )
+            covariance = None if saved["covariance"] is None else _floats(saved["covariance"])
+            uncertainty = Uncertainty(stderr, sandwich, saved["names"], covariance)
+        return cls(
+            model=model,
+            thresholds=[_floats(column) for column in record["thresholds"]],
+            coef=_floats(record["coef"]).reshape(-1, model.dim),
+            names=record["names"] and tuple(record["names"]),
+            covariate_names=record["covariate_names"] and tuple(record["covariate_names"]),
+            levels=tuple(None if labels is None else tuple(labels) for labels in record["levels"]),
+            uncertainty=uncertainty,
+            is_quick=record["is_quick"],
+            **{name: record[name] for name in _PLAIN_FIELDS},
+            **shared,
+        )
 
 
 def _floats(values: Any) -> np.ndarray:
     return np.array(values, float)  # None becomes NaN
-
-
-def _rebuild(record: dict[str, Any], family: type[AbstractFamily]) -> Fit:
-    model = family(**{name: _floats(record["model"][name]) for name in field_names(family)})
-    uncertainty = None
-    if saved := record["uncertainty"]:
-        stderr, sandwich = (
-            {k: _floats(v) for k, v in saved[kind].items()} for kind in ("stderr", "sandwich")
-        )
-        covariance = None if saved["covariance"] is None else _floats(saved["covariance"])
-        uncertainty = Uncertainty(stderr, sandwich, saved["names"], covariance)
-    return Fit(
-        model=model,
-        thresholds=[_floats(column) for column in record["thresholds"]],
-        coef=_floats(record["coef"]).reshape(-1, model.dim),
-        trace=_floats(record["trace"]),
-        names=record["names"] and tuple(record["names"]),
-        covariate_names=record["covariate_names"] and tuple(record["covariate_names"]),
-        levels=tuple(None if labels is None else tuple(labels) for labels in record["levels"]),
-        uncertainty=uncertainty,
-        is_quick=record["is_quick"],
-        **{name: record[name] for name in _PLAIN_FIELDS},
-    )
-
-
-def load(path: storage.FilePath, *, family: type[AbstractFamily] | None = None) -> Fit:
-    """Reads a fit that `Fit.save` wrote. For a family of your own, define it first or pass it."""
-    record = storage.load(path, "fit")
-    try:
-        return _rebuild(record, family or find_family(record["model"]["family"]))
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None

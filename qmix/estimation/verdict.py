@@ -1,15 +1,12 @@
 """The status of a fit, and the notes that explain it."""
 
-from typing import Literal
-
 import numpy as np
 
 from qmix.estimation.chart import Vectors
 from qmix.estimation.climb import Summit
 from qmix.estimation.identify import list_columns
 from qmix.estimation.information import involved
-
-Status = Literal["converged", "boundary", "not_identified", "max_steps"]
+from qmix.estimation.outcome import Status
 
 
 def _boundaries(summit: Summit) -> list[str]:

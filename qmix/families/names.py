@@ -1,6 +1,10 @@
 """The built-in families by their names in the command line and in saved files."""
 
-from qmix.families.base import AbstractFamily
+from typing import Any
+
+import numpy as np
+
+from qmix.families.base import AbstractFamily, field_names
 from qmix.families.gaussian import Gaussian
 from qmix.families.hyperbolic import GeneralizedHyperbolic, Hyperbolic, NormalInverseGaussian
 from qmix.families.student import SkewT, StudentT
@@ -35,3 +39,14 @@ def find_family(name: str) -> type[AbstractFamily]:
     if found := [family for family in classes if family.__name__ == name]:
         return found[-1]
     raise ValueError(f"The family {name!r} is not defined. Import it, or pass it as family=.")
+
+
+def family_record(model: AbstractFamily) -> dict[str, Any]:
+    """A model as it is saved."""
+    fields = {name: getattr(model, name) for name in field_names(model)}
+    return {"family": name_of(type(model))} | fields
+
+
+def family_from_record(record: dict[str, Any], family: type[AbstractFamily] | None) -> Any:
+    family = family or find_family(record["family"])
+    return family(**{name: np.array(record[name], float) for name in field_names(family)})
