@@ -1,3 +1,5 @@
+from . import baselines as baselines
+from . import numpyro as numpyro
 from . import plot as plot
 from . import sklearn as sklearn
 from .data.boxes import Boxes as Boxes
@@ -5,13 +7,23 @@ from .data.files import read as read
 from .data.frames import from_frame as from_frame
 from .data.ordinal import Ordinal as Ordinal
 from .data.quantizer import Quantizer as Quantizer
+from .data.stream import Stream as Stream
+from .ecm.bound import Bound as Bound
+from .ecm.bound import cramer_rao as cramer_rao
 from .ecm.solve import Solution as Solution
 from .ecm.solve import solve as solve
 from .ecm.step import ecm_step as ecm_step
+from .ecm.structure import Diagonal as Diagonal
+from .ecm.structure import Factor as Factor
+from .ecm.structure import Toeplitz as Toeplitz
+from .estimation.batch import BatchFit as BatchFit
+from .estimation.batch import fit_batch as fit_batch
 from .estimation.compare import Comparison as Comparison
 from .estimation.compare import compare as compare
 from .estimation.fit import fit as fit
 from .estimation.outcome import FitWarning as FitWarning
+from .estimation.rate import Rates as Rates
+from .estimation.rate import convergence_rate as convergence_rate
 from .estimation.result import Fit as Fit
 from .families.base import AbstractFamily as AbstractFamily
 from .families.base import skew_field as skew_field
@@ -26,6 +38,7 @@ from .families.parameters import Parameters as Parameters
 from .families.shape import shape_field as shape_field
 from .families.student import SkewT as SkewT
 from .families.student import StudentT as StudentT
+from .families.unconstrained import trainable as trainable
 from .integrate.conditional import Moments as Moments
 from .integrate.rows import Plan as Plan
 from .integrate.rows import make_plan as make_plan

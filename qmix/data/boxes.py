@@ -6,11 +6,20 @@ from typing import Any, Literal
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from qmix.data.checks import check_bounds, check_names, check_weights, refuse_entries
-from qmix.special.arrays import Numbers, as_array, is_traced, namespace
+from qmix.special.arrays import (
+    Numbers,
+    as_array,
+    is_complex,
+    is_traced,
+    namespace,
+    real_and_imaginary,
+)
 
 Kind = Literal["exact", "gaps", "cells"]
 
@@ -25,6 +34,14 @@ def as_table(values: Any, what: str) -> Numbers:
     return array[:, None] if array.ndim == 1 else array
 
 
+def as_real_table(values: Any, what: str, split: bool) -> Numbers:
+    """With `split`, the real parts of all columns and then their imaginary parts."""
+    if not split:
+        return as_table(values, what)
+    parts = [as_table(part, what) for part in real_and_imaginary(values)]
+    return namespace(parts).concatenate(parts, -1)
+
+
 def kind_of(is_exact: np.ndarray, missing: np.ndarray) -> Kind:
     return "exact" if is_exact.all() else "gaps" if (is_exact | missing).all() else "cells"
 
@@ -35,7 +52,8 @@ class Boxes(eqx.Module):
     Equal bounds are an exact value. (-inf, inf), or NaN in both, is a missing one.
 
     Args:
-        lower, upper: Shape (rows, dim). A 1-D array is one column.
+        lower, upper: Shape (rows, dim). A 1-D array is one column. Complex bounds are the
+            corners of a rectangle, and give 2 dim columns: the real parts, then the imaginary.
         weights: How many times each row was seen.
         names: The columns' names, for messages and tables.
 
@@ -44,6 +62,7 @@ class Boxes(eqx.Module):
         levels: For each column, its labels in order if it is ordinal, or None. The bounds of an
             ordinal entry are its level's index and that plus one.
         kind: "exact" and "gaps" (exact or missing) need no box integral; "cells" do.
+        is_complex: Whether the columns are real and imaginary parts, to be fitted as circular.
     """
 
     lower: Numbers
@@ -56,6 +75,7 @@ class Boxes(eqx.Module):
     covariate_names: tuple[str, ...] | None = eqx.field(static=True)
     levels: tuple[tuple | None, ...] = eqx.field(static=True)
     kind: Kind = eqx.field(static=True)
+    is_complex: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -65,12 +85,17 @@ class Boxes(eqx.Module):
         *,
         names: Sequence[str] | None = None,
     ):
-        low, high = as_table(lower, "lower bounds"), as_table(upper, "upper bounds")
+        self.is_complex = is_complex(lower) or is_complex(upper)
+        low = as_real_table(lower, "lower bounds", self.is_complex)
+        high = as_real_table(upper, "upper bounds", self.is_complex)
         if low.shape != high.shape:
             raise ValueError(f"lower has shape {low.shape} but upper has shape {high.shape}.")
         if low.size == 0:
             raise ValueError(f"The data have no rows or no columns: their shape is {low.shape}.")
-        self.names = check_names(names, low.shape[-1])
+        self.names = check_names(names, low.shape[-1] // (1 + self.is_complex))
+        if self.is_complex:
+            given = self.names or range(low.shape[-1] // 2)
+            self.names = tuple(f"{part} {name}" for part in ("Re", "Im") for name in given)
         self.kind = "cells"
         if not is_traced(low, high):
             a, b = np.asarray(low), np.asarray(high)
@@ -113,6 +138,9 @@ class Boxes(eqx.Module):
         names: Sequence[str] | None = None,
     ) -> "Boxes":
         """Values rounded to the nearest `step`, which may differ by column or entry."""
+        if is_complex(x):
+            parts = (Boxes.rounded(part, step) for part in real_and_imaginary(x))
+            return join_parts(*parts, weights=weights, names=names)
         values, size = as_table(x, "values"), as_array(step)
         if np.ndim(x) == 1 and size.ndim == 1:  # pyright: ignore[reportArgumentType]
             size = size[:, None]
@@ -187,7 +215,32 @@ class Boxes(eqx.Module):
             is_exact=self.is_exact[:, index],
             names=self.names and tuple(self.names[j] for j in columns),
             levels=tuple(self.levels[j] for j in columns),
+            is_complex=False,
         )
+
+
+def as_complex(real: Numbers, imaginary: Numbers) -> Numbers:
+    """Without real + 1j * imaginary, which turns an infinite part into NaN."""
+    if namespace(real, imaginary) is not np:
+        return lax.complex(*jnp.asarray([real, imaginary], jnp.result_type(real, imaginary, float)))
+    joined = np.asarray(real).astype(np.result_type(real, imaginary, 1j))
+    joined.imag = imaginary
+    return joined
+
+
+def join_parts(
+    real: Boxes, imaginary: Boxes, *, weights: Any, names: Sequence[str] | None
+) -> Boxes:
+    """Complex boxes, from those of the two parts."""
+    corners = (
+        as_complex(getattr(real, side), getattr(imaginary, side)) for side in ("lower", "upper")
+    )
+    xp = namespace(real, imaginary)
+    recorded = {
+        name: xp.concatenate([getattr(real, name), getattr(imaginary, name)], -1)
+        for name in ("width", "is_exact")
+    }
+    return Boxes(*corners, weights=weights, names=names).replace(kind=real.kind, **recorded)
 
 
 def checked_data(data: Any, covariates: Any = None) -> Boxes:
@@ -195,5 +248,8 @@ def checked_data(data: Any, covariates: Any = None) -> Boxes:
     if not isinstance(data, Boxes):
         raise ValueError("The data must be qmix.Boxes. For exact values use Boxes.exact(x).")
     if data.lower.ndim != 2:
-        raise ValueError(f"The data must have shape (rows, dim), not {data.lower.shape}.")
+        raise ValueError(
+            f"The data must have shape (rows, dim), not {data.lower.shape}. "
+            "For many problems use fit_batch."
+        )
     return data if covariates is None else data.with_covariates(covariates)

@@ -9,13 +9,18 @@ def column_label(names: Sequence[str] | None, column: int) -> str:
     return f"column {column}" if names is None else f"column {names[column]!r}"
 
 
-def refuse_entries(bad: np.ndarray, problem: str, names: Sequence[str] | None = None) -> None:
+def refuse_entries(
+    bad: np.ndarray, problem: str, names: Sequence[str] | None = None, first_row: int = 0
+) -> None:
     """Raises if any entry of a (rows, dim) array is marked, and names the first."""
     if bad.any():
-        row, column = np.unravel_index(bad.argmax(), bad.shape)[-2:]
+        *lead, row, column = np.unravel_index(bad.argmax(), bad.shape)
+        where = f"problem {lead[0]}, " if lead else ""
         others = int(bad.sum()) - 1
         more = f" (and in {others} more)" if others else ""
-        raise ValueError(f"In row {row}, {column_label(names, int(column))}{more}: {problem}.")
+        raise ValueError(
+            f"In {where}row {first_row + row}, {column_label(names, int(column))}{more}: {problem}."
+        )
 
 
 def check_bounds(lower: np.ndarray, upper: np.ndarray, names: Sequence[str] | None) -> None:

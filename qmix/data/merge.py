@@ -1,5 +1,8 @@
 """Merging equal rows, so that each distinct box is integrated once."""
 
+from collections.abc import Sequence
+
+import jax
 import numpy as np
 
 from qmix.data.boxes import Boxes
@@ -32,17 +35,43 @@ def distinct_rows(*tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return first[rank], kinds
 
 
+def _distinct_weights(data: Boxes, *labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    tables = [data.lower, data.upper] + ([] if data.covariates is None else [data.covariates])
+    first, kinds = distinct_rows(*labels, *tables)
+    return first, np.bincount(kinds, data.weights * ~data.is_missing.all(1))
+
+
 def merge_rows(data: Boxes) -> Boxes:
     """Distinct rows with summed weights, heaviest first and otherwise in a fixed random order.
 
     Rows that have no weight or no observed entry carry no information, and are left out.
     """
-    tables = [data.lower, data.upper] + ([] if data.covariates is None else [data.covariates])
-    first, kinds = distinct_rows(*tables)
-    weights = np.bincount(kinds, data.weights * ~data.is_missing.all(1))
+    first, weights = _distinct_weights(data)
     order = np.random.default_rng(0).permutation(np.flatnonzero(weights > 0))
     order = order[np.argsort(-weights[order], kind="stable")]
     return data.take(first[order]).replace(weights=weights[order])
+
+
+def merge_problems(data: Boxes) -> Boxes:
+    """`merge_rows` for each problem along a first axis, padded with rows of no weight."""
+    count, rows = data.weights.shape
+    flat = jax.tree.map(lambda leaf: leaf.reshape(count * rows, *leaf.shape[2:]), data)
+    problem = np.repeat(np.arange(count, dtype=float), rows)[:, None]
+    first, weights = _distinct_weights(flat, problem)
+    owner = first // rows
+    order = np.lexsort((-weights, owner))
+    starts, kept = np.searchsorted(owner, np.arange(count)), np.bincount(owner, weights > 0, count)
+    place = np.arange(max(int(kept.max()), 1))
+    is_used = place < kept[:, None]
+    chosen = order[starts[:, None] + place * is_used]
+    return flat.take(first[chosen]).replace(weights=weights[chosen] * is_used)
+
+
+def join_rows(parts: Sequence[Boxes]) -> Boxes:
+    """Tables with the same columns, end to end."""
+    return jax.tree.map(
+        lambda *leaves: np.concatenate(leaves), *(p.replace(kind="cells") for p in parts)
+    )
 
 
 def thin(data: Boxes, rows: int) -> Boxes:

@@ -78,6 +78,8 @@ class Ordinal(Boxes):
     ):
         table = np.ma.filled(codes.astype(float), np.nan) if np.ma.isMA(codes) else codes  # pyright: ignore
         table = np.asarray(table, dtype=None if levels is None else object)
+        if table.dtype.kind == "c":
+            raise ValueError("Complex codes have no order. Give their parts as separate columns.")
         table = table[:, None] if table.ndim == 1 else table
         if table.ndim != 2:
             raise ValueError(f"The codes must have shape (rows, dim), not {table.shape}.")

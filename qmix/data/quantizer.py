@@ -7,9 +7,16 @@ import equinox as eqx
 import numpy as np
 from jax.typing import ArrayLike
 
-from qmix.data.boxes import Boxes, as_table
+from qmix.data.boxes import Boxes, as_complex, as_table, join_parts
 from qmix.data.checks import refuse_entries
-from qmix.special.arrays import Numbers, as_array, is_traced, namespace
+from qmix.special.arrays import (
+    Numbers,
+    as_array,
+    is_complex,
+    is_traced,
+    namespace,
+    real_and_imaginary,
+)
 
 MAX_BITS = 24
 
@@ -17,6 +24,8 @@ MAX_BITS = 24
 @final
 class Quantizer(eqx.Module):
     """Gives code k to a value in [thresholds[k - 1], thresholds[k]). The outer cells are open.
+
+    The real and imaginary parts of a complex value are cut apart, and give a complex code.
 
     Args:
         thresholds: Increasing along the last axis. Shape (cuts,), (dim, cuts), or
@@ -71,6 +80,8 @@ class Quantizer(eqx.Module):
 
     def __call__(self, x: ArrayLike | Sequence) -> Numbers:
         """Integer codes from 0 to cuts. Where x is NaN the code is NaN, or -1 under `jit`."""
+        if is_complex(x):
+            return as_complex(*map(self, real_and_imaginary(x)))
         values = as_array(x)
         xp = namespace(values, self.thresholds)
         cuts = self.thresholds
@@ -98,6 +109,9 @@ class Quantizer(eqx.Module):
         names: Sequence[str] | None = None,
     ) -> Boxes:
         """The cells that `codes` stand for. NaN is missing."""
+        if is_complex(codes):
+            parts = (self.boxes(part, names=names) for part in real_and_imaginary(codes))
+            return join_parts(*parts, weights=weights, names=names)
         table = as_table(codes, "codes")
         self._check_fits(table, "codes")
         cuts = self.thresholds.shape[-1]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from qmix.data.boxes import Boxes
-from qmix.families.parameters import Values
+from qmix.ecm.structure import Form
+from qmix.families.parameters import Values, check_known
 from qmix.families.shape import Shape
 from qmix.integrate.standard import threshold_places
 from qmix.special.arrays import Numbers, is_traced, namespace
@@ -30,16 +31,12 @@ class Held(dict[str, np.ndarray]):
         return not self == other
 
 
-def check_known(names: Iterable[str], known: Iterable[str]) -> None:
-    if unknown := [name for name in names if name not in known]:
+def check_fits_form(held: Held, form: Form | None) -> None:
+    if form and not held["scatter"].all() and np.tril(held["scatter"], -1).any():
         raise ValueError(
-            f"Unknown name {unknown[0]!r} in fixed. The parameters are {', '.join(known)}."
+            "With a structure or complex data, fixed may hold the scatter's diagonal, but no "
+            "entry off it. Leave those NaN."
         )
-
-
-def check_structure(structure: None) -> None:
-    if structure is not None:
-        raise ValueError("Only a full scatter is supported: structure must be None.")
 
 
 def parse_fixed(fixed: Fixed, values: Values) -> Held:
@@ -83,18 +80,21 @@ def free_origins(held: Held, data: Boxes) -> np.ndarray:
     return data.is_ordinal & (_held_thresholds(held, data) == 0)
 
 
-def free_scales(values: Values, held: Held, data: Boxes) -> tuple[Numbers, Numbers]:
+def free_scales(
+    values: Values, held: Held, data: Boxes, form: Form | None = None
+) -> tuple[Numbers, Numbers]:
     """The columns whose scale the data cannot tell, and the point that each scales about.
 
-    Those are ordinal columns and columns cut at one threshold, unless something held sets a scale.
+    Those are ordinal columns and columns cut at one threshold, unless something held sets a scale,
+    or the scatter's form ties theirs to one that is known. Leading axes of `data` count problems.
     """
     xp = namespace(values, data)
-    used = (data.weights > 0)[:, None]
+    used = (data.weights > 0)[..., None]
     low, high = xp.isfinite(data.lower) & used, xp.isfinite(data.upper) & used
     edge = xp.where(low, data.lower, data.upper)
-    least = xp.where(low | high, edge, np.inf).min(0)
-    greatest = xp.where(low | high, edge, -np.inf).max(0)
-    single = (least == greatest) & ~(low & high).any(0)
+    least = xp.where(low | high, edge, np.inf).min(-2)
+    greatest = xp.where(low | high, edge, -np.inf).max(-2)
+    single = (least == greatest) & ~(low & high).any(-2)
     pivot = xp.where(single, least, values["loc"])
 
     ordinal = data.is_ordinal
@@ -109,7 +109,8 @@ def free_scales(values: Values, held: Held, data: Boxes) -> tuple[Numbers, Numbe
         anchored = (held["loc"] & (values["loc"] != pivot)) | (count > 1)
     for name in ("scatter", "skew", "coef"):
         anchored = anchored | _nonzero_held(values, held, name)
-    return (single | ordinal) & ~anchored, pivot
+    free = (single | ordinal) & ~anchored
+    return form.all_tied(free) if form else free, pivot
 
 
 def mixing_scale_is_free(values: Values, held: Held, shapes: Mapping[str, Shape]) -> Numbers:
@@ -120,25 +121,51 @@ def mixing_scale_is_free(values: Values, held: Held, shapes: Mapping[str, Shape]
     return ~(_nonzero_held(values, held, "scatter") | _nonzero_held(values, held, "skew")).any()
 
 
+def scale_is_redundant(held: Held, shapes: Mapping[str, Shape]) -> bool:
+    """The same, where the values are not known: nothing that scales with z may be held."""
+    scaling = [name for name, shape in shapes.items() if shape.scaling]
+    return bool(scaling) and not any(
+        held[n].any() for n in (*scaling, "scatter", "skew") if n in held
+    )
+
+
 def scale_shapes(values: Values, shapes: Mapping[str, Shape], factor: Numbers) -> Values:
     """The shape parameters of factor * z."""
     return {name: values[name] * factor**shape.scaling for name, shape in shapes.items()}
 
 
+def _spread(factor: Numbers, value: Numbers) -> Numbers:
+    """Lines up a factor for each problem with the leading axes of a value."""
+    return (
+        factor.reshape(factor.shape + (1,) * (value.ndim - factor.ndim))
+        if np.ndim(factor)
+        else factor
+    )
+
+
 def rescale_mixing(values: Values, shapes: Mapping[str, Shape], factor: Numbers) -> Values:
     """The same law, written with factor * z."""
-    shrunk = {name: values[name] / factor for name in ("scatter", "skew") if name in values}
+    shrunk = {
+        name: values[name] / _spread(factor, values[name])
+        for name in ("scatter", "skew")
+        if name in values
+    }
     return values | shrunk | scale_shapes(values, shapes, factor)
 
 
-def pin_scales(values: Values, pinned: Numbers, pivot: Numbers, cuts: tuple[int, ...]) -> Values:
-    """Rescales the pinned columns about their pivots to scatter 1, which the data cannot see."""
+def pin_scales(
+    values: Values, pinned: Numbers, pivot: Numbers, cuts: tuple[int, ...], variance: Numbers = 1
+) -> Values:
+    """Rescales the pinned columns about their pivots to a `variance`, which the data cannot see."""
     xp = namespace(values, pinned, pivot)
     scatter = values["scatter"]
-    factor = xp.where(pinned, 1 / xp.sqrt(xp.diagonal(scatter)), 1)
-    scaled = {name: values[name] * factor for name in ("skew", "coef") if name in values}
-    unit = np.eye(len(scatter), dtype=bool) & pinned
-    scaled["scatter"] = xp.where(unit, 1, scatter * (factor * factor[:, None]))
+    factor = xp.where(pinned, xp.sqrt(variance / xp.diagonal(scatter, axis1=-2, axis2=-1)), 1)
+    factors = {"skew": factor, "coef": factor[..., None, :]}
+    scaled = {name: values[name] * factors[name] for name in factors if name in values}
+    unit = np.eye(scatter.shape[-1], dtype=bool) & pinned
+    scaled["scatter"] = xp.where(
+        unit, variance, scatter * (factor[..., None, :] * factor[..., None])
+    )
     scaled["loc"] = xp.where(pinned, pivot + (values["loc"] - pivot) * factor, values["loc"])
     if "thresholds" in values:
         columns = threshold_places(cuts)[0]

@@ -17,12 +17,14 @@ from jaxtyping import Array, Float
 from qmix.ecm.constraints import Held
 from qmix.ecm.expectation import Statistics
 from qmix.ecm.shapes import ShapeChart
+from qmix.ecm.structure import Form, Structured
 from qmix.families.parameters import Values
 from qmix.integrate.standard import Standard, threshold_places
 
 Matrix = Float[Array, "_ _"]
 
 _LONGEST_SHAPE_STEP = 0.5
+_STRUCTURE_STEPS = 3
 
 
 def _solve_free(matrix: Matrix, vector: Array, free: np.ndarray) -> Array:
@@ -53,7 +55,9 @@ def _scatter_move(change: Matrix, chol: Matrix, held: np.ndarray) -> Matrix:
     return jnp.where(held, 0, (move + move.T) / 2)
 
 
-def normal_steps(values: Values, standard: Standard, sums: Statistics, held: Held) -> Values:
+def normal_steps(
+    values: Values, standard: Standard, sums: Statistics, held: Held, form: Form | None
+) -> Values:
     """Location, coefficients and skew together by weighted regression, then the scatter."""
     chol, scale = standard.law.chol, standard.scale
     dim = len(chol)
@@ -73,8 +77,11 @@ def normal_steps(values: Values, standard: Standard, sums: Statistics, held: Hel
         move = move @ inverse.T
         change = 2 * sums.scatter_score / sums.weight
         change += move.T @ moments @ move - score.T @ move - move.T @ score
-        change = _scatter_move(change, chol, held["scatter"])
+        change = _scatter_move(change, chol, held["scatter"] & (form is None))
         stepped["scatter"] = values["scatter"] + change * (scale * scale[:, None])
+        if form:
+            current = Structured.near(form, values["scatter"], np.diagonal(held["scatter"]))
+            stepped["scatter"] = current.towards(stepped["scatter"], _STRUCTURE_STEPS).scatter
     return stepped
 
 

@@ -58,7 +58,7 @@ class ShapeChart:
             factor = values[self.anchor] ** (-1 / shapes[self.anchor].scaling)
             values = scale_shapes(values, shapes, factor)
         coordinates = [shapes[name].unconstrain(values[name]) for name in self.free]
-        return namespace(coordinates).array(coordinates)
+        return namespace(coordinates).array(coordinates).T
 
     def decode(self, coordinates: Array, family: AbstractFamily, center: Numbers) -> Values:
         """All shape parameters; those that are held come from `family`."""

@@ -13,12 +13,13 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, Scalar
 from qmix.data.boxes import Boxes
 from qmix.ecm.constraints import Fixed
 from qmix.ecm.step import Problem, ecm_map, move_back, pose
+from qmix.ecm.structure import AbstractStructure
 from qmix.families.parameters import AnyModel, Values, family_of, values_of, with_values
 from qmix.families.shape import Shape, shapes_of
+from qmix.families.unconstrained import constrain_scatter, unconstrain_scatter
 from qmix.integrate.rows import Plan, check_plan, make_plan
 from qmix.solvers.implicit import fixed_point
 from qmix.solvers.squarem import Squarem
-from qmix.special.sums import full_precision
 
 _WARM_UP_STEPS = (3, 5, 8)
 
@@ -33,25 +34,23 @@ class Solution(NamedTuple, Generic[AnyModel]):
 
 def _unconstrain(values: Values, scale: Array, shapes: dict[str, Shape]) -> Values:
     """Free of units, and such that any extrapolation is a positive definite scatter."""
-    chol = jnp.linalg.cholesky(values["scatter"] / scale / scale[:, None])
     free = {name: values[name] / scale for name in ("loc", "coef", "skew") if name in values}
-    free["scatter"] = jnp.tril(chol, -1) + jnp.diag(jnp.log(jnp.diagonal(chol)))
+    free["scatter"] = unconstrain_scatter(values["scatter"], scale)
     return values | free | {name: shape.unconstrain(values[name]) for name, shape in shapes.items()}
 
 
 def _constrain(free: Values, scale: Array, shapes: dict[str, Shape]) -> Values:
-    chol = jnp.tril(free["scatter"], -1) + jnp.diag(jnp.exp(jnp.diagonal(free["scatter"])))
     values = {name: free[name] * scale for name in ("loc", "coef", "skew") if name in free}
-    with full_precision():
-        values["scatter"] = chol @ chol.T * (scale * scale[:, None])
+    values["scatter"] = constrain_scatter(free["scatter"], scale)
     return free | values | {name: shape.constrain(free[name]) for name, shape in shapes.items()}
 
 
 @eqx.filter_jit
 def _warm_up(problem: Problem, key: PRNGKeyArray | None, points: int) -> tuple[Values, Plan]:
     """A few plain steps between new plans, so that the last plan is made near the solution."""
-    model, data, pinned, pivot = lax.stop_gradient((problem.model, problem.data, *problem[3:]))
-    problem = Problem(model, data, problem.held, pinned, pivot)
+    arrays = lax.stop_gradient(problem._replace(held=None, form=None))
+    problem = arrays._replace(held=problem.held, form=problem.form)
+    model, data = problem[:2]
 
     def stage(values: Values, steps: Array) -> tuple[Values, Plan]:
         plan = make_plan(with_values(model, values), data, key=key, points=points)
@@ -70,7 +69,7 @@ def _solve(
     solver: optx.AbstractFixedPointSolver,
     max_steps: int,
 ) -> Solution:
-    held = problem.held
+    held, form = problem.held, problem.form
     shapes = {name: s for name, s in shapes_of(family_of(problem.model)).items() if not held[name]}
     scale = lax.stop_gradient(jnp.sqrt(jnp.diagonal(start["scatter"])))
     first, unravel = ravel_pytree(_unconstrain(start, scale, shapes))
@@ -82,10 +81,10 @@ def _solve(
     def function(point: Array, args: tuple) -> tuple[Array, Scalar]:
         problem, plan, scale = args
         values = decode(point, problem.model, scale)
-        stepped, log_likelihood = ecm_map(values, problem._replace(held=held), plan)
+        stepped, log_likelihood = ecm_map(values, problem._replace(held=held, form=form), plan)
         return ravel_pytree(_unconstrain(stepped, scale, shapes))[0], log_likelihood
 
-    args = (problem._replace(held=None), plan, scale)
+    args = (problem._replace(held=None, form=None), plan, scale)
     value, converged, steps = fixed_point(function, solver, first, args, max_steps)
     model = with_values(problem.model, decode(value, problem.model, scale))
     return Solution(model, converged, steps)
@@ -98,7 +97,7 @@ def solve(
     *,
     fixed: Fixed = (),
     unit_scale: Any = None,
-    structure: None = None,
+    structure: AbstractStructure | None = None,
     solver: optx.AbstractFixedPointSolver | None = None,
     max_steps: int = 1000,
     key: PRNGKeyArray | None = None,

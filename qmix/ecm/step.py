@@ -12,22 +12,24 @@ from qmix.data.boxes import Boxes
 from qmix.ecm.constraints import (
     Fixed,
     Held,
-    check_structure,
+    check_fits_form,
     free_origins,
     free_scales,
     mixing_scale_is_free,
     parse_fixed,
     pin_scales,
     rescale_mixing,
+    scale_is_redundant,
 )
 from qmix.ecm.expectation import e_step
 from qmix.ecm.maximization import normal_steps, slow_steps
 from qmix.ecm.shapes import ShapeChart
+from qmix.ecm.structure import AbstractStructure, Form, form_of
 from qmix.families.parameters import AnyModel, Values, family_of, values_of, with_values
 from qmix.families.shape import shapes_of
 from qmix.integrate.rows import Plan, check_plan, enter
 from qmix.integrate.standard import cast, make_standard
-from qmix.special.arrays import Numbers, add_origin, namespace
+from qmix.special.arrays import Numbers, add_origin, namespace, varying_like
 from qmix.special.sums import full_precision
 
 
@@ -39,19 +41,21 @@ class Problem(NamedTuple):
     held: Held
     pinned: Array
     pivot: Array
+    form: Form | None
 
 
 def pose(
-    model: Any, data: Boxes, fixed: Fixed, unit_scale: Any, structure: None
+    model: Any, data: Boxes, fixed: Fixed, unit_scale: Any, structure: AbstractStructure | None
 ) -> tuple[Problem, Numbers]:
     """The problem with the origin moved to the model's location, and that origin."""
-    check_structure(structure)
     dtype = enter(model, data)[1].chol.dtype
     values = values_of(model)
     if values["loc"].ndim != 1:
         raise ValueError("To be estimated, loc must have shape (dim,). Use covariates instead.")
     held = parse_fixed(fixed, values)
-    pinned, pivot = free_scales(values, held, data)
+    form = form_of(structure, data.dim, data.is_complex)
+    check_fits_form(held, form)
+    pinned, pivot = free_scales(values, held, data, form)
     if unit_scale is not None:
         pinned = jnp.broadcast_to(jnp.asarray(unit_scale, bool), (data.dim,))
     held["loc"] = held["loc"] | free_origins(held, data)
@@ -62,9 +66,8 @@ def pose(
         data = data.replace(lower=data.lower - origin, upper=data.upper - origin)
         model = with_values(model, {"loc": values["loc"] - origin})
     data = cast(data, dtype).replace(is_exact=jnp.asarray(data.is_exact))
-    problem = Problem(
-        cast(model, dtype), data, held, jnp.asarray(pinned), cast(pivot - origin, dtype)
-    )
+    model, data = varying_like((cast(model, dtype), data), model, data)
+    problem = Problem(model, data, held, jnp.asarray(pinned), cast(pivot - origin, dtype), form)
     return problem, origin
 
 
@@ -74,13 +77,12 @@ def move_back(model: AnyModel, origin: Numbers) -> AnyModel:
 
 def ecm_map(values: Values, problem: Problem, plan: Plan) -> tuple[Values, Scalar]:
     """The next parameters, and the log-likelihood at the given ones."""
-    _, data, held, pinned, pivot = problem
+    _, data, held, pinned, pivot, form = problem
     family = with_values(family_of(problem.model), values)
     shapes, dtype = shapes_of(family), data.lower.dtype
     mixing = cast(family.mixing(), dtype)
     redundant = mixing_scale_is_free(values, held, shapes)
-    holds_scale = any(held[name].any() for name in ("scatter", "skew") if name in held)
-    chart = ShapeChart.of(type(family), held, redundant is not np.False_ and not holds_scale)
+    chart = ShapeChart.of(type(family), held, scale_is_redundant(held, shapes))
     jacobian = jnp.zeros((sum(leaf.size for leaf in jax.tree.leaves(mixing)), 0), dtype)
     if chart.free:
         jacobian = chart.linearize(chart.encode(values), family, mixing.center)[0]
@@ -89,10 +91,11 @@ def ecm_map(values: Values, problem: Problem, plan: Plan) -> tuple[Values, Scala
         standard = make_standard(values, mixing)
         sums = e_step(standard, data, plan, jacobian)
         # Ordinal columns keep their scale in the step: if thresholds move with it, they oscillate.
-        unit = np.diag(free_origins(held, data) & ~held["scatter"].any(0))
+        unit = free_origins(held, data) & ~held["scatter"].any(0)
+        unit = np.diag(form.all_tied(unit) if form else unit)
         steps_held = Held(held | {"scatter": held["scatter"] | unit})
         coordinates, thresholds = slow_steps(values, standard, sums, held, chart, data.cuts)
-        stepped = values | normal_steps(values, standard, sums, steps_held) | thresholds
+        stepped = values | normal_steps(values, standard, sums, steps_held, form) | thresholds
     stepped |= chart.decode(coordinates, family, mixing.center)
     if redundant is not np.False_:
         mean = with_values(family, stepped).mixing().moment(1)
@@ -114,7 +117,7 @@ def ecm_step(
     *,
     fixed: Fixed = (),
     unit_scale: Any = None,
-    structure: None = None,
+    structure: AbstractStructure | None = None,
 ) -> tuple[AnyModel, Scalar]:
     """One E-step and one round of CM-steps.
 
@@ -126,7 +129,7 @@ def ecm_step(
             each of some names.
         unit_scale: For each column, whether to rescale it to scatter 1. By default, the columns
             whose scale the data cannot tell.
-        structure: Reserved for structured scatter. Must be None.
+        structure: `Diagonal()`, `Factor(k)` or `Toeplitz()`. By default the scatter is free.
 
     Returns:
         The new model, and the summed log-likelihood of the old one.

@@ -15,7 +15,7 @@ _CHEAP_WORK = 2e6
 _SPARE_WORK = 2.5e7
 _LIKELIHOOD_GOALS = ((0.001, 6e6), (0.005, 6e6), (0.02, 6e6), (0.02, _SPARE_WORK))
 """Errors in the log-likelihood, and what a pass may cost to reach each without being asked."""
-_ERROR_EXPONENT = 0.65
+ERROR_EXPONENT = 0.65
 """Errors fall about as this power of the points."""
 
 
@@ -85,9 +85,9 @@ class Allowance:
             return level * 2 ** math.ceil(min(math.log2(max(excess, 1)) / exponent, 20))
 
         error = curvature.integration_error(reading)
-        wanted = level_for(error / (0.85 * self.accuracy), _ERROR_EXPONENT)
+        wanted = level_for(error / (0.85 * self.accuracy), ERROR_EXPONENT)
         uncertainty = reading.log_likelihood_error
-        wanted = max(wanted, level_for(uncertainty / self.likelihood_accuracy, _ERROR_EXPONENT))
+        wanted = max(wanted, level_for(uncertainty / self.likelihood_accuracy, ERROR_EXPONENT))
         # Small problems converge faster, and get a log-likelihood good to the printed digits.
         is_flat = curvature.flat.any() and not self.awaits_points(curvature)
         for goal, affordable in _LIKELIHOOD_GOALS[: -1 if is_flat else None]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmix.estimation.chart import Point, Vectors
-from qmix.estimation.curvature import WEAK, Curvature, Secants, project
+from qmix.estimation.chart import Point
+from qmix.estimation.curvature import WEAK, Curvature, Secants
 from qmix.estimation.sample import Reading, Sample
+from qmix.estimation.subspace import Vectors
 
 _LARGEST_RADIUS = 4.0
 _REPLAN_DISTANCE = 0.4
@@ -42,6 +43,7 @@ class Ascent:
         self.radius = 1.0
         self.gains: list[float] = []
         self.limits = np.zeros(len(starts[0].shape), int)
+        self.resting = starts[0].resting
         self.secants = Secants()
         self.previous_size = math.inf
         self.settle(starts[-1])
@@ -76,16 +78,18 @@ class Ascent:
         side = (reading.point.shape >= high).astype(int) - (reading.point.shape <= low)
         # Near a limit the score is mostly noise, so only a clear pull inward frees the shape.
         limits = np.where(side * reading.score[at] > -0.02, side, 0)
-        self.held = reading.point.held_directions(self.chart.shape_axes[limits != 0])
-        changed = (limits != self.limits).any()
-        self.limits = limits
+        if reading.point.tangent:
+            reading.point.tangent.release(reading.score[self.chart.at["scatter"]])
+        self.space = reading.point.allowed_steps(self.chart.shape_axes[limits != 0])
+        changed = (limits != self.limits).any() or (reading.point.resting != self.resting).any()
+        self.limits, self.resting = limits, reading.point.resting
         if changed:
             self.secants = Secants()
         if reading.information is not None:
-            self.curvature, self.staleness = Curvature(reading, self.held, self.sample), 0.0
-        elif changed:
+            self.curvature, self.staleness = Curvature(reading, self.space, self.sample), 0.0
+        elif changed or reading.point.tangent:
             reading = dataclasses.replace(reading, information=self.curvature.information)
-            self.curvature = Curvature(reading, self.held, self.sample)
+            self.curvature = Curvature(reading, self.space, self.sample)
 
     def _size(self, step: Vectors, score: Vectors) -> float:
         """A step's length in standard errors: over all parameters, or in one shape if longer."""
@@ -106,14 +110,14 @@ class Ascent:
 
     def _height_of_ridge(self, reading: Reading) -> float:
         """What the well-determined directions would add to the log-likelihood at a reading."""
-        held = reading.point.held_directions(self.chart.shape_axes[self.limits != 0])
-        score = project(reading.score, held)
+        space = reading.point.allowed_steps(self.chart.shape_axes[self.limits != 0])
+        score = space.project(reading.score)
         return float(score @ self.curvature.solve(score, 0.03 * self.sample.weight)) / 2
 
     def propose(self, awaits_points: bool) -> Step:
         """The next step. If more points will come, it leaves unresolved directions to them."""
         curvature, point = self.curvature, self.here.point
-        score = project(self.here.score, self.held)
+        score = self.space.project(self.here.score)
         # Along a flat direction, a slope no larger than its noise would only make the fit wander.
         idle = curvature.flat & (np.abs(curvature.into(score)) < 3 * curvature.noise + 1e-3)
         idle |= curvature.unresolved & awaits_points
@@ -121,17 +125,21 @@ class Ascent:
 
         def solve(damping: float) -> Vectors:
             step = self.secants.solve(score, curvature, damping)
-            return project(curvature.without(step, idle), self.held)
+            return self.space.project(curvature.without(step, idle))
 
         step, damping = solve(0.0), 0.0
         size = self._size(step, score)
         if len(self.limits):  # secants can overstate a weak curvature, and so hide a long way to go
-            size = max(size, self._size(project(curvature.solve(score), self.held), score))
+            size = max(size, self._size(self.space.project(curvature.solve(score)), score))
         while np.linalg.norm(step) > self.radius or (target := point.moved(step)) is None:
             damping = max(1.5 * damping, 0.1 * curvature.values.min())
             step = solve(damping)
+        room = point.tangent.room(step[self.chart.at["scatter"]]) if point.tangent else 1.0
+        if room < 1:
+            target = point.after(step := room * step).within_limits()
         step[self.chart.at["shape"]] = target.shape - point.shape
-        return Step(step, target, float((score + damping * step) @ step / 2), size, damping > 0)
+        gain = float((score + damping * step) @ step / 2) * (2 - room)
+        return Step(step, target, gain, size, damping > 0 or room < 1)
 
     def take(self, step: Step) -> None:
         here, length = self.here, float(np.linalg.norm(step.move))
@@ -146,7 +154,7 @@ class Ascent:
         by_scores = float((here.score + new_score) @ step.move / 2)
         if abs(gain - by_scores) < self.sample.rounding:
             gain = by_scores  # float32 resolves the scores better than the sum
-        fall = project(here.score - new_score, self.held)
+        fall = self.space.project(here.score - new_score)
         is_bent = self._bend(step.move) ** 2 > _STRAIGHT * abs(step.move @ fall)
         if length > 0.7 or is_bent:
             self.secants = Secants()

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import linalg
 
 from qmix.estimation.ascent import Ascent, Step
-from qmix.estimation.chart import Point, Vectors
-from qmix.estimation.curvature import Curvature, project
+from qmix.estimation.chart import Point
+from qmix.estimation.curvature import Curvature
+from qmix.estimation.subspace import Vectors
 from qmix.integrate.standard import location
 
 _PATIENCE = 15
@@ -67,7 +68,7 @@ class Lookout:
         point = ascent.here.point
         change = np.log(point.standard.scale / self.first_scale)
         least, axis, _ = weakest_axis(point)
-        if least < (1e-8 if ascent.sample.options.dtype == np.float32 else 1e-11):
+        if least < (1e-8 if ascent.sample.dtype == np.float32 else 1e-11):
             self.singular = axis
         elif np.abs(change).max() > 14:
             self.singular = (np.abs(change) > 10).astype(float)
@@ -90,12 +91,12 @@ class Lookout:
             self.tried_limits[k] += 1
             vector = here.point.vector.copy()
             vector[chart.at["shape"].start + k] = box[(side + 1) // 2, k]
-            trial = ascent.read(Point(chart, vector), with_information=True)
+            trial = ascent.read(Point(chart, vector, here.point.structured), with_information=True)
             if not trial.is_finite:
                 continue
-            held = trial.point.held_directions(axis[None])
-            curvature = Curvature(trial, held, ascent.sample)
-            score = curvature.without(project(trial.score, held), curvature.flat)
+            space = trial.point.allowed_steps(axis[None])
+            curvature = Curvature(trial, space, ascent.sample)
+            score = curvature.without(space.project(trial.score), curvature.flat)
             regained = min(score @ curvature.solve(score) / 2, 1.0)
             if (
                 trial.log_likelihood + regained
@@ -114,7 +115,7 @@ class Lookout:
             return False
         first = best = ascent.here.log_likelihood
         while least > 1e-6 or self.singular is None:
-            allowed = project(direction, ascent.held)
+            allowed = ascent.space.project(direction)
             target = ascent.here.point.moved(
                 -0.75 / math.sqrt(2) * allowed / max(allowed @ direction, 1e-9)
             )

@@ -5,6 +5,7 @@ import numpy as np
 import optimistix as optx
 
 from qmix.ecm.solve import solve
+from qmix.ecm.structure import Structured
 from qmix.estimation.progress import Progress
 from qmix.estimation.setup import Setup
 from qmix.families.parameters import Values, values_of, with_values
@@ -23,12 +24,24 @@ def run_ecm(
         "scatter": setup.held["scatter"]
         & ~np.diag(setup.pinned & ~np.diagonal(setup.undetermined["scatter"]))
     }
+    if setup.form:  # the map wants a start within the form
+        variances = np.diagonal(setup.held["scatter"])
+        scatter = Structured.near(setup.form, setup.starts[0]["scatter"], variances).scatter
+        model = with_values(model, {"scatter": scatter})
     points = min(max(2**16 // data.rows, 32), 1024)
     plan = None
     for round_number in range(_ECM_ROUNDS):
         if round_number < 3:
             plan = make_plan(model, data, key=key, points=points)
-        solution = solve(model, data, plan, fixed=held, solver=solver, max_steps=_ECM_STEPS)
+        solution = solve(
+            model,
+            data,
+            plan,
+            fixed=held,
+            structure=setup.structure,
+            solver=solver,
+            max_steps=_ECM_STEPS,
+        )
         progress(1.0)
         progress.passes += int(solution.steps) - 1
         model = jax.tree.map(np.asarray, solution.model)

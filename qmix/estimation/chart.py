@@ -3,6 +3,7 @@
 A point is a flat vector: loc, coef, skew, the scatter's lower triangle, the shape's coordinates,
 and the thresholds. Steps and scores are whitened at the current point, so that one exact row
 carries about unit information in every direction, whatever the units and correlations.
+A point may also be a stack of points, one for each problem of a batch.
 """
 
 import functools
@@ -15,15 +16,19 @@ from scipy import linalg
 
 from qmix.ecm.constraints import pin_scales, rescale_mixing
 from qmix.ecm.shapes import ShapeChart
+from qmix.ecm.structure import FactorForm, Structured
 from qmix.estimation.setup import Setup
 from qmix.estimation.start import level_shares, marginal_thresholds
+from qmix.estimation.subspace import Subspace, Tangent, Vectors
 from qmix.families.base import AbstractFamily
 from qmix.families.parameters import Values, with_values
 from qmix.integrate.standard import Standard, make_standard, threshold_places
 from qmix.special.arrays import Numbers
 
-Vectors = Float[np.ndarray, "... size"]
 Matrix = Float[np.ndarray, "_ _"]
+
+_LEAST_SHRINKAGE = 0.15
+"""The least share of its variance that any direction keeps in one step."""
 
 
 # It is tiny, so optimising it would take longer than all its runs.
@@ -33,6 +38,19 @@ Matrix = Float[np.ndarray, "_ _"]
 def _shape_at(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
     jacobian, (values, mixing) = chart.linearize(coordinates, family, 0.0)
     return jacobian, values, mixing, mixing.moment(1) if chart.anchor else 1.0
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _shapes_at(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
+    return jax.vmap(lambda one: _shape_at.__wrapped__(chart, one, family))(coordinates)
+
+
+def _stacked_shapes(chart: ShapeChart, coordinates: np.ndarray, family: AbstractFamily) -> tuple:
+    """A fixed number at a time, so that it compiles once."""
+    count = len(coordinates)
+    slabs = np.minimum(np.arange(count + -count % 64), count - 1).reshape(-1, 64)
+    parts = jax.device_get([_shapes_at(chart, coordinates[slab], family) for slab in slabs])
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
 
 
 @jax.jit
@@ -95,7 +113,9 @@ class Chart:
         )
         self.threshold_root = _threshold_root(setup)
 
-        mask = self.flatten(held, np.zeros(sizes["shape"])).astype(bool)
+        # A form keeps its own held variances.
+        by_form = {"scatter": np.zeros_like(held["scatter"])} if setup.form else {}
+        mask = self.flatten(held | by_form, np.zeros(sizes["shape"])).astype(bool)
         index = np.concatenate([np.flatnonzero(setup.floating), np.flatnonzero(mask)])
         self.constraints = np.zeros((len(index), self.size))
         self.constraints[np.arange(len(index)), index] = 1
@@ -104,13 +124,18 @@ class Chart:
             center = np.average(setup.data.covariates, 0, setup.data.weights)
             for k, j in enumerate(np.flatnonzero(setup.floating)):
                 self.constraints[k, dim + j : self.at["coef"].stop : dim] = center
-        self.is_held = mask
+        self.is_held = self.flatten(held, np.zeros(sizes["shape"])).astype(bool)
         self.free_count = self.size - len(index)
+        if setup.form:
+            self.free_count += setup.form.count_given(np.diagonal(held["scatter"])) - len(self.row)
+        self.threshold_columns = threshold_places(setup.data.cuts)[0]
 
     def flatten(self, values: Values, shape: np.ndarray) -> Vectors:
-        linear = [values[name].ravel() for name in ("loc", "coef", "skew") if name in values]
-        triangle = values["scatter"][self.row, self.column]
-        return np.concatenate([*linear, triangle, shape, values.get("thresholds", ())])
+        lead = shape.shape[:-1]
+        linear = [values[n].reshape(*lead, -1) for n in ("loc", "coef", "skew") if n in values]
+        triangle = values["scatter"][..., self.row, self.column]
+        thresholds = values.get("thresholds", np.zeros((*lead, 0)))
+        return np.concatenate([*linear, triangle, shape, thresholds], -1)
 
     def symmetric(self, triangle: Vectors) -> np.ndarray:
         matrix = np.empty((*triangle.shape[:-1], self.dim, self.dim))
@@ -122,11 +147,18 @@ class Chart:
         chart = setup.shape_chart
         with np.errstate(divide="ignore"):
             shape = np.clip(chart.encode(values), *chart.box)
+        shape = np.broadcast_to(shape, (*values["loc"].shape[:-1], len(chart.free)))
         if chart.anchor:
-            center = float(_mixing_center(with_values(setup.template.family, values)))
+            shapes = {name: np.ravel(values[name])[0] for name in chart.shapes}  # alike in a stack
+            center = float(_mixing_center(with_values(setup.template.family, shapes)))
             values = rescale_mixing(values, chart.shapes, math.exp(-center))
             values = pin_scales(values, setup.pinned, self.pivot(values), setup.data.cuts)
-        return Point(self, self.flatten(values, shape))
+        structured = None
+        if setup.form:
+            variances = np.diagonal(setup.held["scatter"])
+            structured = Structured.near(setup.form, values["scatter"], variances)
+            values = values | {"scatter": structured.scatter}
+        return Point(self, self.flatten(values, shape), structured)
 
     def pivot(self, values: Values) -> np.ndarray:
         return np.where(self.setup.floating, values["loc"], self.setup.pivot)
@@ -149,24 +181,27 @@ class Chart:
 class Point:
     """Parameter values, and the whitened frame at them."""
 
-    def __init__(self, chart: Chart, vector: Vectors):
-        self.chart, self.vector = chart, vector
-        self.shape = vector[chart.at["shape"]]
-        held = chart.setup.held
-        names = [name for name in ("loc", "coef", "skew", "thresholds") if name in held]
-        self.values = {name: vector[chart.at[name]].reshape(held[name].shape) for name in names}
-        self.values["scatter"] = chart.symmetric(vector[chart.at["scatter"]])
+    def __init__(self, chart: Chart, vector: Vectors, structured: Structured | None = None):
+        self.chart, self.vector, self.structured = chart, vector, structured
+        self.shape = vector[..., chart.at["shape"]]
+        self.values = {
+            name: vector[..., chart.at[name]].reshape(vector.shape[:-1] + mask.shape)
+            for name, mask in chart.setup.held.items()
+            if name in ("loc", "coef", "skew", "thresholds")
+        }
+        self.values["scatter"] = chart.symmetric(vector[..., chart.at["scatter"]])
 
     @functools.cached_property
     def _shape(self) -> tuple:
         setup = self.chart.setup
         if not setup.shape_chart.shapes:
-            return np.zeros((0, 0)), {}, setup.template.family.mixing(), 1.0
-        return _shape_at(setup.shape_chart, self.shape, setup.template.family)
+            return np.zeros((*self.shape.shape[:-1], 0, 0)), {}, setup.template.family.mixing(), 1.0
+        find = _shape_at if self.shape.ndim == 1 else _stacked_shapes
+        return jax.device_get(find(setup.shape_chart, self.shape, setup.template.family))
 
     @property
     def shape_jacobian(self) -> Matrix:
-        return np.asarray(self._shape[0])
+        return self._shape[0]
 
     @functools.cached_property
     def standard(self) -> Standard:
@@ -174,12 +209,20 @@ class Point:
 
     @functools.cached_property
     def root(self) -> Matrix:
-        return self.standard.law.chol * self.standard.scale[:, None]
+        return self.standard.law.chol * self.standard.scale[..., None]
 
     @functools.cached_property
     def threshold_root(self) -> Matrix:
-        scale = self.standard.scale[threshold_places(self.chart.setup.data.cuts)[0]]
-        return self.chart.threshold_root * scale
+        return self.chart.threshold_root * self.standard.scale[self.chart.threshold_columns]
+
+    @functools.cached_property
+    def tangent(self) -> Tangent | None:
+        return self.structured and Tangent(self.structured, self.root)
+
+    @property
+    def resting(self) -> np.ndarray:
+        """Marks the parameters of a structured scatter that stay at their floor."""
+        return self.tangent.resting if self.tangent else np.zeros(0, bool)
 
     def _transform(
         self, vectors: Vectors, regressors: Matrix, columns: Matrix, dual: bool
@@ -190,17 +233,18 @@ class Point:
         block = vectors[..., chart.linear].reshape(*lead, len(regressors), chart.dim)
         result[..., chart.linear] = (regressors @ block @ columns).reshape(*lead, chart.linear.stop)
         matrix = chart.symmetric(vectors[..., chart.at["scatter"]] * chart.root_two)
-        triangle = (columns.T @ matrix @ columns)[..., chart.row, chart.column]
+        triangle = (columns.mT @ matrix @ columns)[..., chart.row, chart.column]
         result[..., chart.at["scatter"]] = triangle / chart.root_two if dual else triangle
         return result
 
     def to_natural(self, steps: Vectors) -> Vectors:
         """Whitened steps as changes of the flat vector."""
         chart = self.chart
-        moves = self._transform(steps, chart.linear_root.T, self.root.T, dual=False)
-        moves[..., chart.at["thresholds"]] = (
-            steps[..., chart.at["thresholds"]] @ self.threshold_root
-        )
+        moves = self._transform(steps, chart.linear_root.T, self.root.mT, dual=False)
+        if len(chart.threshold_root):
+            moves[..., chart.at["thresholds"]] = (
+                steps[..., chart.at["thresholds"]] @ self.threshold_root
+            )
         return moves
 
     def to_whitened(self, gradients: Vectors) -> Vectors:
@@ -208,50 +252,80 @@ class Point:
         chart, scaled = self.chart, gradients.copy()
         scaled[..., chart.at["scatter"]] *= chart.root_two
         scores = self._transform(scaled, chart.linear_root, self.root, dual=True)
-        scores[..., chart.at["thresholds"]] = (
-            scaled[..., chart.at["thresholds"]] @ self.threshold_root.T
-        )
+        if len(chart.threshold_root):
+            scores[..., chart.at["thresholds"]] = (
+                scaled[..., chart.at["thresholds"]] @ self.threshold_root.T
+            )
         return scores
 
     def rebase(self, score: Vectors, other: "Point") -> Vectors:
         """A score that was whitened at another point, whitened here."""
         chart = self.chart
-        change = linalg.solve_triangular(other.root, self.root, lower=True, check_finite=False)
+        change = np.linalg.solve(other.root, self.root)
         rebased = self._transform(score, np.eye(len(chart.linear_root)), change, dual=True)
-        columns = threshold_places(chart.setup.data.cuts)[0]
-        rebased[..., chart.at["thresholds"]] *= (self.standard.scale / other.standard.scale)[
-            columns
-        ]
+        growth = self.standard.scale / other.standard.scale
+        rebased[..., chart.at["thresholds"]] *= growth[..., chart.threshold_columns]
         return rebased
+
+    def is_safe(self, step: Vectors) -> np.ndarray:
+        """Whether a whitened step keeps the scatter well away from a singular one."""
+        is_finite = np.isfinite(step).all(-1)
+        triangle = np.where(is_finite[..., None], step[..., self.chart.at["scatter"]], 0)
+        change = self.chart.symmetric(triangle * self.chart.root_two)
+        return is_finite & (np.linalg.eigvalsh(change)[..., 0] >= _LEAST_SHRINKAGE - 1)
+
+    def after(self, step: Vectors) -> "Point":
+        """The point after a whitened step, unchecked."""
+        chart, structured = self.chart, None
+        move = self.to_natural(step)
+        if self.tangent:
+            structured = self.tangent.moved(step[chart.at["scatter"]])
+            change = structured.scatter - self.values["scatter"]
+            move[chart.at["scatter"]] = change[chart.row, chart.column]
+        return Point(chart, self.vector + np.where(chart.is_held, 0, move), structured)
+
+    def within_limits(self) -> "Point":
+        box = self.chart.setup.shape_chart.box
+        self.shape[:] = np.clip(self.shape, *box)  # a view of the vector
+        return self
 
     def moved(self, step: Vectors) -> "Point | None":
         """The point after a whitened step, or None if that nears the edge of the valid models."""
-        chart = self.chart
-        change = chart.symmetric(step[chart.at["scatter"]] * chart.root_two)
-        if not np.isfinite(step).all() or np.linalg.eigvalsh(change)[0] < -0.85:
+        if not self.is_safe(step):
             return None
-        vector = self.vector + np.where(chart.is_held, 0, self.to_natural(step))
-        vector[chart.at["shape"]] = np.clip(vector[chart.at["shape"]], *chart.setup.shape_chart.box)
-        within = np.diff(threshold_places(chart.setup.data.cuts)[0]) == 0
-        old, new = (np.diff(v[chart.at["thresholds"]])[within] for v in (self.vector, vector))
-        return None if (new < 0.1 * old).any() else Point(chart, vector)
+        chart, target = self.chart, self.after(step).within_limits()
+        if len(chart.threshold_columns):
+            within = np.diff(chart.threshold_columns) == 0
+            old, new = (np.diff(point.values["thresholds"])[within] for point in (self, target))
+            if (new < 0.1 * old).any():
+                return None
+        return target
 
-    def held_directions(self, extra: Vectors) -> Float[np.ndarray, "size held"]:
-        """An orthonormal basis of the whitened steps that are ruled out; `extra` adds some."""
-        rows = np.concatenate([self.to_whitened(self.chart.constraints), extra])
-        return np.linalg.qr((rows / np.linalg.norm(rows, axis=1, keepdims=True)).T)[0]
+    def allowed_steps(self, ruled_out: Vectors) -> Subspace:
+        """The whitened steps that change nothing held, and have no part in `ruled_out`."""
+        chart, space = self.chart, Subspace(np.zeros((self.chart.size, 0)))
+        if self.tangent:
+            scatter = chart.at["scatter"]
+            others = (np.eye(scatter.start), np.eye(chart.size - scatter.stop))
+            basis = linalg.block_diag(others[0], self.tangent.basis, others[1])
+            space = Subspace(np.asarray(basis), is_allowed=True)
+        if len(chart.constraints):
+            ruled_out = np.concatenate([self.to_whitened(chart.constraints), ruled_out])
+        return space.without(ruled_out)
 
     def reported(self) -> Values:
         """The parameters under the conventions that users see."""
         setup = self.chart.setup
-        values = self.values | {name: np.asarray(value) for name, value in self._shape[1].items()}
+        values = self.values | self._shape[1]
         if setup.shape_chart.anchor:
-            values = rescale_mixing(values, setup.shape_chart.shapes, 1 / float(self._shape[3]))
+            values = rescale_mixing(values, setup.shape_chart.shapes, 1 / self._shape[3])
             values = pin_scales(values, setup.pinned, self.chart.pivot(values), setup.data.cuts)
         origin = np.where(setup.floating, values["loc"], 0)
         values["loc"] = values["loc"] - origin
         if "thresholds" in values:
-            values["thresholds"] = (
-                values["thresholds"] - origin[threshold_places(setup.data.cuts)[0]]
-            )
+            values["thresholds"] = values["thresholds"] - origin[self.chart.threshold_columns]
+        if self.structured and isinstance(form := self.structured.form, FactorForm):
+            variances = np.diagonal(values["scatter"])[: form.size, None] * (1 + form.is_complex)
+            standard = form.standard_loadings(self.structured.parameters)
+            values["loadings"] = standard * np.sqrt(variances)
         return {name: np.asarray(value) for name, value in values.items()}

@@ -22,6 +22,7 @@ class Summit:
     Attributes:
         point: One unevaluated step beyond `reading`, when that step is short.
         limits: For each shape coordinate, -1 or 1 if it ended at a limit, and otherwise 0.
+        resting: Marks the unique variances of a factor model that ended at their floor.
         singular: The direction in which the scatter collapsed, if it did.
     """
 
@@ -31,6 +32,7 @@ class Summit:
     log_likelihood: float
     integration_error: float
     limits: np.ndarray
+    resting: np.ndarray
     singular: np.ndarray | None
     is_spike: bool
     finished: bool
@@ -79,6 +81,7 @@ def climb(allowance: Allowance, starts: list[Point], trace: list[float], max_pas
         here.log_likelihood + (step.gain if leaps else 0.0),
         math.hypot(ascent.curvature.integration_error(here), remaining),
         ascent.limits,
+        here.point.resting,
         lookout.singular,
         is_spike,
         settled or is_degenerate,

@@ -8,12 +8,13 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from qmix.data.boxes import Boxes
-from qmix.ecm.constraints import check_known
+from qmix.ecm.structure import AbstractStructure
 from qmix.estimation.fit import estimate
 from qmix.estimation.result import Fit
 from qmix.estimation.tables import Grid, Printable, Report
 from qmix.families.base import AbstractFamily, field_names
 from qmix.families.names import FAMILIES, family_named, name_of
+from qmix.families.parameters import check_known
 
 _CLEAR = 4
 """A gap decides a ranking when it is this many integration errors wide."""
@@ -76,6 +77,7 @@ def compare(
     *,
     fixed: Mapping[str, Any] | None = None,
     covariates: Any = None,
+    structure: AbstractStructure | None = None,
     accuracy: float = 0.1,
     key: PRNGKeyArray | int | None = None,
     progress: bool | None = None,
@@ -85,7 +87,7 @@ def compare(
     Where two are close in AIC or BIC, their log-likelihoods are integrated again with more points.
 
     Args:
-        data, covariates, accuracy, key, progress: As for `fit`.
+        data, covariates, structure, accuracy, key, progress: As for `fit`.
         families: Classes, or names such as "t". By default all six.
         fixed: Held in each family that has the parameter.
     """
@@ -100,6 +102,7 @@ def compare(
         held = {name: value for name, value in (fixed or {}).items() if name in known[family]}
         options |= {
             "covariates": covariates,
+            "structure": structure,
             "accuracy": accuracy,
             "key": key,
             "progress": progress,

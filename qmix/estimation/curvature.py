@@ -3,10 +3,9 @@
 import functools
 
 import numpy as np
-from jaxtyping import Float
 
-from qmix.estimation.chart import Vectors
 from qmix.estimation.sample import Reading, Sample
+from qmix.estimation.subspace import Subspace, Vectors
 
 FLAT = 0.005
 """Total information below which a direction is flat: its standard error is 14 whitened units."""
@@ -14,23 +13,6 @@ WEAK = 3.0
 """Total information below which the likelihood may be far from quadratic."""
 _FLOOR = 1e-3
 _MEMORY = 10
-
-
-def project(vectors: Vectors, held: Float[np.ndarray, "size held"]) -> Vectors:
-    return vectors - (vectors @ held) @ held.T
-
-
-def free_eigen(
-    matrix: np.ndarray, held: Float[np.ndarray, "size held"]
-) -> tuple[np.ndarray, Vectors]:
-    """Eigenvalues, and eigenvectors as rows, of a symmetric matrix on the allowed steps."""
-    count = held.shape[1]
-    if count:
-        # Ruled-out directions get the largest eigenvalues, and are dropped.
-        large = 2 * np.abs(matrix).sum(1).max() + 1
-        matrix = project(project(matrix, held).T, held) + large * held @ held.T
-    values, vectors = np.linalg.eigh(matrix)
-    return values[: len(values) - count], vectors.T[: len(values) - count]
 
 
 def _capped(information: np.ndarray, sample: Sample) -> np.ndarray:
@@ -43,10 +25,13 @@ def _capped(information: np.ndarray, sample: Sample) -> np.ndarray:
 
 def _shrunk(information: np.ndarray, sample: Sample) -> np.ndarray:
     """With few rows the outer product of scores is noisy or singular: pull it to its diagonal."""
-    size, rows = len(information), sample.weight
+    if information.ndim == 1:
+        return information
+    chart, rows = sample.chart, sample.weight
+    size = chart.free_count if chart.setup.form else chart.size
     diagonal = np.maximum(np.diagonal(information), 0)
     shrinkage = (2 * size / rows) ** 2
-    if not sample.chart.setup.shape_chart.free and size >= 30:
+    if not (chart.setup.shape_chart.free or chart.setup.form) and size >= 30:
         # Ledoit and Wolf's weight. It would hide the weak directions that a free shape brings.
         noise = (diagonal.sum() ** 2 - diagonal @ diagonal) / rows
         shrinkage = max(
@@ -64,13 +49,13 @@ class Curvature:
         unresolved: Marks the flat or weak directions in which noise hides the slope.
     """
 
-    def __init__(self, reading: Reading, held: Float[np.ndarray, "size held"], sample: Sample):
+    def __init__(self, reading: Reading, space: Subspace, sample: Sample):
         assert reading.information is not None
-        self.point, self.held, self.information = reading.point, held, reading.information
+        self.point, self.space, self.information = reading.point, space, reading.information
         self.vectors = None
         values = _capped(reading.information, sample)
-        if values.ndim == 2:
-            values, self.vectors = free_eigen(_shrunk(values, sample), held)
+        if values.ndim == 2 or space.is_allowed:
+            values, self.vectors = space.eigen(_shrunk(values, sample))
         self.noise = np.sqrt((self.into(reading.noise) ** 2).sum(0))
         doubt = np.minimum(
             3 * self.noise**2 * sample.weight_norm / sample.weight, 1e-3 * sample.weight
@@ -86,7 +71,7 @@ class Curvature:
         return vectors if self.vectors is None else vectors @ self.vectors.T
 
     def out_of(self, components: Vectors) -> Vectors:
-        return project(components, self.held) if self.vectors is None else components @ self.vectors
+        return self.space.project(components) if self.vectors is None else components @ self.vectors
 
     def solve(self, scores: Vectors, damping: float = 0.0) -> Vectors:
         return self.out_of(self.into(scores) / (self.values + damping))
@@ -98,12 +83,12 @@ class Curvature:
 
     def deviation(self, direction: Vectors) -> float:
         """The standard error of a linear function of the whitened step."""
-        direction = project(direction, self.held)
+        direction = self.space.project(direction)
         return float(np.sqrt(max(direction @ self.solve(direction), 0)))
 
     def noise_along(self, direction: Vectors, reading: Reading) -> float:
         """The noise in a linear function of the estimate, in its standard errors."""
-        response = self.solve(project(direction, self.held))
+        response = self.solve(self.space.project(direction))
         return float(np.linalg.norm(reading.noise @ response)) / self.deviation(direction)
 
     @functools.cached_property
@@ -128,7 +113,7 @@ class Curvature:
     def integration_error(self, reading: Reading) -> float:
         """The root mean square distance that noise and bias put between two maxima."""
         noise, bias = (
-            self.solve(self.without(project(part, self.held), self.flat))
+            self.solve(self.without(self.space.project(part), self.flat))
             for part in (reading.noise, reading.bias)
         )
         bias_square = self.mean_square(bias.sum(0)) - self.mean_square(bias).sum()

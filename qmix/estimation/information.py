@@ -3,16 +3,19 @@
 import copy
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from qmix.data.merge import thin
+from qmix.ecm.structure import to_hermitian
 from qmix.estimation.boundary import weakest_axis
-from qmix.estimation.chart import Point, Vectors
+from qmix.estimation.chart import Point
 from qmix.estimation.climb import Summit
-from qmix.estimation.curvature import FLAT, free_eigen, project
+from qmix.estimation.curvature import FLAT
 from qmix.estimation.sample import Sample
+from qmix.estimation.subspace import Subspace, Vectors
 from qmix.estimation.sweep import BLOCK
 from qmix.families.parameters import Values, with_values
 
@@ -38,7 +41,7 @@ class Uncertainty:
 
 def _score_slopes(sample: Sample, point: Point, directions: Vectors, central: bool) -> Vectors:
     """Minus the derivative of the score along each direction."""
-    length = 0.01 if sample.options.dtype == np.float32 else 1e-4
+    length = 0.01 if sample.dtype == np.float32 else 1e-4
     sides = (1, -1) if central else (1,)
     base = None if central else sample.read(point).score
     slopes = np.empty_like(directions)
@@ -52,13 +55,13 @@ def _score_slopes(sample: Sample, point: Point, directions: Vectors, central: bo
     return slopes
 
 
-def _held_at(summit: Summit) -> Float[np.ndarray, "size held"]:
-    """What the fit holds, and the directions in which it ended on a boundary."""
+def _steps_at(summit: Summit) -> Subspace:
+    """All steps but those that the fit holds, and those along which it ended on a boundary."""
     point = summit.point
     axes = point.chart.shape_axes[summit.limits != 0]
     if summit.singular is not None and np.count_nonzero(summit.singular) > 1:
         axes = np.concatenate([axes, weakest_axis(point)[2][None]])
-    return point.held_directions(axes)
+    return point.allowed_steps(axes)
 
 
 def flat_directions(sample: Sample, summit: Summit) -> Vectors:
@@ -72,16 +75,14 @@ def flat_directions(sample: Sample, summit: Summit) -> Vectors:
     if information.ndim == 1 or summit.singular is not None:
         return none
     if not curvature.flat.any():
-        allowed = project(project(information, curvature.held).T, curvature.held)
+        allowed = curvature.space.restrict(information, sample.weight)
         try:
-            np.linalg.cholesky(
-                allowed + sample.weight * curvature.held @ curvature.held.T - FLAT * np.eye(size)
-            )
+            np.linalg.cholesky(allowed - FLAT * np.eye(len(allowed)))
         except np.linalg.LinAlgError:
             pass
         else:
             return none
-    values, vectors = free_eigen(information, curvature.held)
+    values, vectors = curvature.space.eigen(information)
     count = max(int((values < FLAT).sum()), int(curvature.flat.sum()))
     if not count or (count > _MOST_SUSPECTS and sample.rows < 2 * size):
         return none
@@ -145,9 +146,7 @@ def _observed(sample: Sample, summit: Summit, values: np.ndarray, basis: Vectors
     rows = max(int(sample.rows * allowance / _least_work(sample)), _LEAST_ROWS)
     thinned = sample
     if rows < sample.rows:
-        thinned = Sample(thin(chart.setup.data, rows), chart, point, 0, sample.on_pass)
-        thinned.options = sample.options
-        thinned.plan(point)
+        thinned = sample.stand_in(thin(chart.setup.data, rows), point)
     while thinned.work() > max(min(allowance, 1e6), _least_work(thinned)):
         thinned.level /= 2
     slopes = _score_slopes(thinned, point, basis[weak:], central=False)
@@ -176,16 +175,21 @@ def _sampling_slopes(point: Point, excess: Vectors, directions: Vectors) -> Vect
     return slopes
 
 
-def _reported(point: Point) -> Values:
+def derived(family: Any, is_complex: bool) -> Values:
+    values = {"correlation": family.correlation}
+    return values | {"hermitian_scatter": to_hermitian(family.scatter)} if is_complex else values
+
+
+def with_derived(point: Point) -> Values:
     values = point.reported()
     family = with_values(point.chart.setup.template.family, values)
-    return values | {"correlation": family.correlation}
+    return values | derived(family, point.chart.setup.data.is_complex)
 
 
-def _reported_slopes(point: Point, direction: Vectors) -> Values:
-    length = 1e-3 / max(float(np.linalg.norm(direction)), 1e-300)
-    move = np.where(point.chart.is_held, 0, point.to_natural(length * direction))
-    ahead, behind = (_reported(Point(point.chart, point.vector + side * move)) for side in (1, -1))
+def reported_slopes(point: Point, direction: Vectors) -> Values:
+    """The derivatives of `with_derived` along a whitened direction, or one for each point."""
+    length = 1e-4 / max(float(np.linalg.norm(direction, axis=-1).max()), 1e-300)
+    ahead, behind = (with_derived(point.after(side * length * direction)) for side in (1, -1))
     return {name: (ahead[name] - behind[name]) / (2 * length) for name in ahead}
 
 
@@ -208,16 +212,18 @@ def _unknown(summit: Summit, flat: Vectors) -> Values:
         block = columns & columns[:, None]
         unknown["scatter"] = unknown["scatter"] | (block & ~setup.held["scatter"])
         unknown["correlation"] |= block & ~np.eye(chart.dim, dtype=bool)
-    return unknown
+    lost = unknown["scatter"]
+    if setup.data.is_complex:
+        unknown["hermitian_scatter"] = to_hermitian(lost.astype(float)).real > 0
+    return unknown | {"loadings": np.asarray(lost.any())}
 
 
 def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) -> Uncertainty:
     """Standard errors at a summit, whose weights are `weight_scale` times the user's."""
     point, outer = summit.point, summit.curvature.information
     chart, setup = point.chart, point.chart.setup
-    held = np.linalg.qr(np.concatenate([_held_at(summit), flat.T], axis=1))[0]
     is_dense = outer.ndim == 2
-    values, basis = free_eigen(outer if is_dense else np.diag(outer), held)
+    values, basis = _steps_at(summit).without(flat).eigen(outer)
     curvatures, rotation = np.linalg.eigh(_observed(sample, summit, values, basis))
     directions = rotation.T @ basis
     if is_dense:
@@ -231,8 +237,8 @@ def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) 
     names = [name for name, is_held in zip(chart.labels(), chart.is_held) if not is_held]
     anchor = [setup.shape_chart.anchor] if setup.shape_chart.anchor else []
     unknown = _unknown(summit, flat)
-    reported = _reported(point)
-    slopes = [_reported_slopes(point, root) for root in roots]
+    reported = with_derived(point)
+    slopes = [reported_slopes(point, root) for root in roots]
     stacked = {
         name: np.array([slope[name] for slope in slopes]).reshape(len(roots), *np.shape(value))
         * math.sqrt(weight_scale)
@@ -249,7 +255,7 @@ def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) 
 
     def entries(values: Values) -> np.ndarray:
         shape = np.array([values[name] for name in setup.shape_chart.free])
-        listed = chart.flatten({k: v for k, v in values.items() if k != "correlation"}, shape)
+        listed = chart.flatten(values, shape)
         return np.append(listed[~chart.is_held], [values[name] for name in anchor])
 
     covariance = None
@@ -259,9 +265,9 @@ def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) 
         lost = entries(unknown).astype(bool)
         covariance = np.where(lost | lost[:, None], np.nan, root.T @ root)
     return Uncertainty(
-        {name: errors((s**2).sum(0), name) for name, s in stacked.items()},
+        {name: errors((abs(s) ** 2).sum(0), name) for name, s in stacked.items()},
         {
-            name: errors((s * np.tensordot(filling, s, 1)).sum(0), name)
+            name: errors((s.conj() * np.tensordot(filling, s, 1)).real.sum(0), name)
             for name, s in stacked.items()
         },
         names + anchor,

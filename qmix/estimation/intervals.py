@@ -28,6 +28,8 @@ def confidence_intervals(
 
     intervals = {}
     for name, error in errors.items():
+        if np.iscomplexobj(estimates[name]):
+            continue  # an interval is for a real number
         value, reach = estimates[name][..., None], error[..., None] * quantiles
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             intervals[name] = np.where(reach == 0, value, limits(name, value, reach))

@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
+from qmix.ecm.structure import structure_name
 from qmix.estimation.tables import Grid, Report
 from qmix.families.names import name_of
 from qmix.families.shape import shapes_of
@@ -29,8 +30,10 @@ def _heading(fit: "Fit") -> str:
     lines = fit.status_lines()
     dim = fit.model.dim
     rows = f"{fit.rows:,.0f}" if fit.rows.is_integer() else f"{fit.rows:g}"
+    traits = ["circular"] * fit.is_complex + [structure_name(fit.structure)] * bool(fit.structure)
+    title = " ".join([*map(str, traits), name_of(type(fit.model))])
     lines += [
-        f"{name_of(type(fit.model))} fit to {rows} rows and {dim} column{'s' * (dim > 1)}: "
+        f"{title} fit to {rows} rows and {dim} column{'s' * (dim > 1)}: "
         f"{fit.status} after {fit.steps} pass{'es' * (fit.steps != 1)}",
         f"log-likelihood {fit.log_likelihood:.2f}   AIC {fit.aic:.2f}   BIC {fit.bic:.2f}",
     ]
@@ -69,6 +72,9 @@ def fit_report(fit: "Fit") -> Report:
     for j, labels in enumerate(fit.levels):
         for k, (low, high) in enumerate(zip(labels or (), (labels or ())[1:])):
             rows.append([f"threshold[{names[j]}: {low} | {high}]", *cells("thresholds", j, k)])
+    if fit.loadings is not None and not fit.is_complex:
+        for k, j in itertools.product(range(fit.loadings.shape[1]), range(dim)):
+            rows.append([f"loading[{names[j]}, {k}]", *cells("loadings", j, k)])
     error_header = ["std. error"] if errors else []
     report: Report = [_heading(fit)]
     if rows:

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from qmix import storage
-from qmix.data.boxes import Boxes, checked_data
+from qmix.data.boxes import Boxes, as_complex, checked_data
+from qmix.ecm.structure import AbstractStructure, structure_name, structure_named, to_hermitian
 from qmix.estimation import predict, report
-from qmix.estimation.information import Uncertainty
+from qmix.estimation.information import Uncertainty, derived
 from qmix.estimation.intervals import confidence_intervals
 from qmix.estimation.outcome import Outcome
 from qmix.estimation.setup import as_float64
@@ -47,7 +48,9 @@ class Fit(Outcome):
         integration_error: The root mean square distance to the exact maximum, in standard errors.
         rows: The total weight of the rows that hold an observation.
         parameter_count: How many parameters were estimated.
-        names, covariate_names, levels: As in the data.
+        names, covariate_names, levels, is_complex: As in the data.
+        structure, fixed: The structure that was asked for, and a mask of each held parameter.
+        loadings: For a `Factor` structure, shape (dim, factors), along their principal axes.
     """
 
     kind: ClassVar[str] = "fit"
@@ -65,6 +68,10 @@ class Fit(Outcome):
     levels: tuple[tuple | None, ...]
     uncertainty: Uncertainty | Callable[[], Uncertainty] | None = None
     is_quick: bool = True
+    is_complex: bool = False
+    structure: AbstractStructure | None = None
+    fixed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    loadings: np.ndarray | None = None
 
     @property
     def aic(self) -> float:
@@ -80,7 +87,24 @@ class Fit(Outcome):
         return Parameters(self.model, self.coef, self.thresholds)
 
     def _values(self) -> Values:
-        return values_of(self.parameters) | {"correlation": self.model.correlation}
+        loadings = {} if self.loadings is None else {"loadings": self.loadings}
+        return values_of(self.parameters) | derived(self.model, self.is_complex) | loadings
+
+    def _require_complex(self) -> None:
+        if not self.is_complex:
+            raise AttributeError("This fit is to real data. See .model.loc and .model.scatter.")
+
+    @property
+    def complex_loc(self) -> np.ndarray:
+        """For complex data, the location of the complex columns."""
+        self._require_complex()
+        return as_complex(*np.split(self.model.loc, 2))
+
+    @property
+    def hermitian_scatter(self) -> np.ndarray:
+        """For complex data, the scatter of the complex columns: E[x x^H] for a centred Gaussian."""
+        self._require_complex()
+        return to_hermitian(self.model.scatter)
 
     def _by_name(self, values: Values, trailing: tuple[int, ...] = ()) -> SimpleNamespace:
         cuts = [len(column) for column in self.thresholds]
@@ -212,6 +236,8 @@ class Fit(Outcome):
         return storage.plain(
             {"model": family_record(self.model) | moments}
             | {name: getattr(self, name) for name in (*_PLAIN_FIELDS, *others)}
+            | {"is_complex": self.is_complex, "structure": structure_name(self.structure)}
+            | {"loadings": _parts(self.loadings)}
             | {"stderr": vars(self.stderr) if self.has_quick_stderr else None}
         )
 
@@ -225,7 +251,12 @@ class Fit(Outcome):
     def to_record(self) -> dict[str, Any]:
         """With the standard errors, if they are known or quick to compute."""
         uncertainty = vars(self._measured()) if self.has_quick_stderr else None
-        return self.to_dict() | {"uncertainty": uncertainty, "is_quick": self.is_quick}
+        held = {name: mask for name, mask in self.fixed.items() if mask.any()}
+        return self.to_dict() | {
+            "uncertainty": uncertainty,
+            "is_quick": self.is_quick,
+            "fixed": held,
+        }
 
     @classmethod
     def from_record(cls, record: dict[str, Any], family: Any, **shared: Any) -> Self:
@@ -246,9 +277,24 @@ class Fit(Outcome):
             levels=tuple(None if labels is None else tuple(labels) for labels in record["levels"]),
             uncertainty=uncertainty,
             is_quick=record["is_quick"],
+            is_complex=record.get("is_complex", False),
+            structure=structure_named(record.get("structure")),
+            fixed={name: np.array(mask, bool) for name, mask in record.get("fixed", {}).items()},
+            loadings=_whole(record.get("loadings")),
             **{name: record[name] for name in _PLAIN_FIELDS},
             **shared,
         )
+
+
+def _parts(matrix: np.ndarray | None) -> Any:
+    """JSON has no complex numbers."""
+    return {"real": np.real(matrix), "imag": np.imag(matrix)} if np.iscomplexobj(matrix) else matrix
+
+
+def _whole(saved: Any) -> np.ndarray | None:
+    if isinstance(saved, dict):
+        return as_complex(_floats(saved["real"]), _floats(saved["imag"]))
+    return saved and _floats(saved)
 
 
 def _floats(values: Any) -> np.ndarray:

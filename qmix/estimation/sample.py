@@ -1,9 +1,7 @@
 """Passes over the rows: their plans and points, and the sums that a pass gives."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,23 +9,27 @@ import numpy as np
 from jaxtyping import Float
 
 from qmix.data.boxes import Boxes
-from qmix.estimation.chart import Chart, Point
-from qmix.estimation.layout import lay_out
+from qmix.data.pilot import Scan
+from qmix.estimation.chart import Point
+from qmix.estimation.devices import Placement, program
+from qmix.estimation.hosts import exchange
+from qmix.estimation.layout import Origin, Round, block_counts, lay_out, lay_out_slab, rounded
+from qmix.estimation.setup import leave_out
 from qmix.estimation.sweep import (
     BLOCK,
     CHUNKS,
     LANES,
+    Batch,
     Options,
+    Request,
     Sums,
-    Whitening,
     plan_batch,
     score_batch,
 )
 
 _SHAPE_SLOTS = 3
 """Every mixture is scored as if it had this many shapes and a skew, to share one program."""
-_DENSE_SIZE = 1500
-_MAX_BLOCKS = 2**15
+DENSE_SIZE = 1500
 _BIAS_LEFT = 0.3
 """The share of the removed bias that is counted as remaining. See benchmarks/accuracy.py."""
 
@@ -52,125 +54,171 @@ class Reading:
         return all(part is None or np.isfinite(part).all() for part in parts)
 
 
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def request_at(point: Point, origin: Origin, with_information: bool, dtype: Any) -> Request:
+    standard, slopes = origin.model(point.standard), point.shape_jacobian
+    law, (*lead, leaves, shapes) = standard.law, slopes.shape
+    if law.skew is None and law.mixing.quadrature_nodes > 1:
+        standard = standard._replace(law=law._replace(skew=np.zeros_like(standard.scale)))
+    jacobian = np.zeros((*lead, leaves, max(shapes, _SHAPE_SLOTS) if leaves else 0))
+    jacobian[..., :shapes] = slopes
+    request = Request(standard, jacobian, point.chart.threshold_root, np.bool_(with_information))
+    return rounded(request, dtype)
 
 
-def _blocks(shares: np.ndarray, level: float) -> np.ndarray:
-    """The blocks of points in each of a row's two integrals, for each chunk."""
-    return np.minimum(2 ** np.round(np.log2(np.maximum(level * shares, 1))), _MAX_BLOCKS)
+def reading_at(point: Point, sums: Sums, log_jacobian: Any) -> Reading:
+    """From the sums of a pass, less the entries that `request_at` padded."""
+    chart, law = point.chart, point.standard.law
+    unused_skew = chart.dim * (law.skew is None and law.mixing.quadrature_nodes > 1)
+    live = np.arange(chart.size)
+    live[chart.linear.stop :] += unused_skew
+    live[chart.at["shape"].stop :] += sums.estimate.shape[-2] - 1 - unused_skew - chart.size
+    information: Any = sums.information
+    if information is not None:
+        information = information[..., live]
+        if information.ndim == sums.estimate.ndim:
+            information = (information[..., live, :] + information[..., live, :].mT) / 2
+    bias = _BIAS_LEFT * sums.bias
+    return Reading(
+        point,
+        sums.log_likelihood.sum(-1) + log_jacobian,
+        np.sqrt((sums.noise[..., 0, :] ** 2).sum(-1) + bias[..., 0, :].sum(-1) ** 2),
+        sums.estimate[..., 1 + live, :].sum(-1),
+        sums.noise[..., 1 + live, :].mT,
+        bias[..., 1 + live, :].mT,
+        information,
+    )
+
+
+def choose_method(data: Boxes, start: Point, placement: Placement) -> tuple[Any, Options]:
+    """The precision of the kernels, and their options, for merged rows."""
+    is_simulated = data.kind == "cells" and data.dim > 1
+    narrowest = np.diagonal(start.standard.law.chol, axis1=-2, axis2=-1).min()
+    single = is_simulated and narrowest > 0.01 and data.weights.sum(-1).max() < 1e9
+    reorder = is_simulated and bool(
+        narrowest < 0.35 or data.rows <= 1024 or data.is_exact.any() or data.is_missing.mean() > 0.1
+    )
+    dtype = np.float32 if single or not placement.has_float64 else np.float64
+    return dtype, Options(reorder, start.chart.size <= DENSE_SIZE)
 
 
 class Sample:
-    """Merged rows on the device, with the plan and the points that they are integrated with."""
+    """Rows, with the plan and the points that they are integrated with.
 
-    def __init__(self, data: Boxes, chart: Chart, start: Point, seed: int, on_pass: Callable):
-        self.chart, self.on_pass = chart, on_pass
-        self.rows, self.weight = data.rows, float(data.weights.sum())
-        self.weight_norm = float(np.linalg.norm(data.weights))
-        self.needs_plan = data.kind == "cells"
-        self.is_simulated = self.needs_plan and data.dim > 1
-        self.batches = lay_out(data)
-        self._shares = np.concatenate([batch.shares for batch in self.batches])
-        self.plans: list[Any] = [None] * len(self.batches)
-        self.seeds = np.random.default_rng(seed).integers(
-            2**32, size=(len(self.batches), 2), dtype=np.uint32
-        )
-        self.level = 1.0
+    Merged rows stay on the device. A stream is read and planned again in each pass. With several
+    hosts each has its own rows, and all counts and sums are over all of them.
+    """
 
-        narrowest = np.diagonal(start.standard.law.chol).min()
-        single = self.is_simulated and narrowest > 0.01 and self.weight < 1e9
-        uneven = data.is_exact.any() or data.is_missing.mean() > 0.1
-        reorder = self.is_simulated and bool(uneven or narrowest < 0.35 or data.rows <= 1024)
-        self.options = Options(
-            np.float32 if single else np.float64, reorder, chart.size <= _DENSE_SIZE
-        )
+    def __init__(
+        self,
+        data: Boxes | Scan,
+        start: Point,
+        seed: int,
+        on_pass: Callable[[float], None],
+        placement: Placement,
+        method: tuple[Any, Options] | None = None,
+    ):
+        self.chart = chart = start.chart
+        self.on_pass, self.placement, self.level = on_pass, placement, 1.0
+        is_whole = isinstance(data, Boxes) and placement.hosts == 1
+        described = data if is_whole and isinstance(data, Boxes) else chart.setup.data
+        self.needs_plan = described.kind == "cells"
+        self.is_simulated = self.needs_plan and chart.dim > 1
+        self.dtype, self.options = method or choose_method(described, start, placement)
+        self.origin = Origin.at(start.standard, described.is_ordinal, chart.design_root)
+        self._seed = [seed, jax.process_index()] if placement.hosts > 1 else [seed]
+
+        entries = chart.size * (chart.size * self.options.dense + 16 * LANES)
+        width = placement.width(-(-data.rows // (CHUNKS * LANES)), entries)
+        self._batches = width * len(placement.devices)
+        self._stream, self._rounds, self._plans = None, [], []
+        if isinstance(data, Scan):
+            self._stream = data.stream
+            shares = np.full(-(-data.stream.rows // LANES), float(self.is_simulated))
+            sums = [data.rows, data.rows, data.rows, 0.0]
+        else:
+            self._rounds = [*map(self._put, lay_out(data, self.origin, self._batches, self.dtype))]
+            shares = np.concatenate([[], *(each.shares[each.shares >= 0] for each in self._rounds)])
+            weights = data.weights
+            sums = [data.rows, weights.sum(), weights @ weights, self.origin.log_jacobian(data)]
+        self._chunks = len(shares)
+        parts = exchange(placement.hosts, shares=shares, sums=np.array(sums))
+        self._shares = np.unique(np.concatenate([p["shares"] for p in parts]), return_counts=True)
+        rows, self.weight, squares, self._log_jacobian = sum(
+            part["sums"] for part in parts
+        ).tolist()  # pyright: ignore
+        self.rows, self.weight_norm = int(rows), squares**0.5
+
+    def stand_in(self, data: Boxes, point: Point) -> "Sample":
+        """Other rows, on this host alone, integrated alike and planned at a point."""
+        alone = dataclasses.replace(self.placement, hosts=1)
+        sample = Sample(data, point, 0, self.on_pass, alone, (self.dtype, self.options))
+        sample.plan(point)
+        return sample
 
     def work(self, level: float | None = None) -> float:
         """Rows times points times columns in one pass. Each takes about 20 ns on a CPU core."""
-        is_mixed = bool(self.chart.setup.shape_chart.shapes)
-        blocks = _blocks(self._shares, level or self.level)
-        points = np.where((self._shares > 0) | is_mixed, 2 * BLOCK * blocks, 2)
+        is_mixed, (shares, chunks) = bool(self.chart.setup.shape_chart.shapes), self._shares
+        blocks = block_counts(shares, level or self.level)
+        points = np.where((shares > 0) | is_mixed, 2 * BLOCK * blocks, 2)
         columns = self.chart.dim + 3 * is_mixed  # z costs as much as three columns
-        return float(points.sum()) * LANES * columns
+        return float(points @ chunks) * LANES * columns
 
     @property
     def rounding(self) -> float:
         """About how far rounding moves the log-likelihood."""
-        return 30 * float(np.finfo(self.options.dtype).eps) * self.chart.dim * self.weight_norm
+        return 30 * float(np.finfo(self.dtype).eps) * self.chart.dim * self.weight_norm
 
-    def _map(self, function: Callable[[int], Any]) -> Iterator[Any]:
-        """One thread a core: XLA does not spread these small kernels over cores itself."""
+    def _put(self, each: Round) -> Round:
+        return Round(*self.placement.put((each.rows, each.ranks)), each.shares)
 
-        def run(index: int) -> Any:
-            with jax.enable_x64(True):
-                return jax.block_until_ready(function(index))
+    def _streamed(self) -> Iterator[Round]:
+        assert self._stream is not None
+        table = self.origin.rows(leave_out(self._stream.table, self.chart.setup.left_out))
+        for slab in self._stream.slabs():
+            yield from lay_out_slab(slab, table, self._batches, self.dtype)
 
-        yield run(0)  # compiles, once
-        rest = range(1, len(self.batches))
-        if min(_core_count(), len(rest)) < 2:
-            yield from map(run, rest)
-            return
-        pool = ThreadPoolExecutor(_core_count())
-        try:
-            yield from pool.map(run, rest)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _standard(self, point: Point) -> Any:
-        standard = point.standard
-        if standard.law.skew is None and standard.law.mixing.quadrature_nodes > 1:
-            standard = standard._replace(law=standard.law._replace(skew=np.zeros(self.chart.dim)))
-        return standard
+    def _planned(self, each: Round) -> Any:
+        if each.kind != "cells":
+            return None
+        standard, options = self._planned_at
+        run = program(plan_batch, options, self.placement, summed=False)
+        return run(standard, Batch(each.rows, each.blocks(1)))
 
     def plan(self, point: Point) -> None:
-        standard = self._standard(point)
-
-        def plan(index: int) -> Any:
-            rows, _, shares = self.batches[index]
-            needed = rows.kind == "cells"
-            return plan_batch(standard, rows, len(shares), self.options) if needed else None
-
-        self.plans = list(self._map(plan))
+        standard = request_at(point, self.origin, False, self.dtype).standard
+        self._planned_at = standard, self.options
+        self._plans = list(self.placement.map(self._planned, self._rounds))
 
     def read(self, point: Point, with_information: bool = False) -> Reading:
-        chart, standard = self.chart, self._standard(point)
-        shapes = len(point.shape)
-        slots = max(shapes, _SHAPE_SLOTS) if len(point.shape_jacobian) else 0
-        jacobian = np.zeros((len(point.shape_jacobian), slots))
-        jacobian[:, :shapes] = point.shape_jacobian
-        whitening = Whitening(chart.design_root, jacobian, chart.threshold_root)  # pyright: ignore
-
-        def score(index: int) -> Sums:
-            rows, ranks, shares = self.batches[index]
-            blocks = np.zeros(CHUNKS, np.int32)
-            blocks[: len(shares)] = _blocks(shares, self.level)
-            batch = (rows, ranks, self.plans[index], blocks, self.seeds[index])
-            return score_batch(standard, whitening, *batch, with_information, self.options)
-
-        totals: list[Any] = [0.0] * len(Sums._fields)
-        for done, sums in enumerate(self._map(score), 1):
-            for k in range(len(totals) - (not with_information)):
-                totals[k] += np.asarray(sums[k], np.float64)
-            self.on_pass(done / len(self.batches))
-        log_likelihood, estimate, noise, bias, information = totals
-
-        unused_skew = chart.dim * (standard.law.skew is not point.standard.law.skew)
-        live = np.arange(chart.size)
-        live[chart.linear.stop :] += unused_skew
-        live[chart.at["shape"].stop :] += slots - shapes
-        if with_information:
-            information = (
-                information[np.ix_(live, live)] if self.options.dense else information[live]
-            )
-            information = (information + information.T) / 2
-        bias = _BIAS_LEFT * bias
-        return Reading(
-            point,
-            float(log_likelihood.sum()),
-            float(np.sqrt((noise[0] ** 2).sum() + bias[0].sum() ** 2)),
-            estimate[1 + live].sum(1),
-            noise[1 + live].T,
-            bias[1 + live].T,
-            information if with_information else None,
+        request = request_at(point, self.origin, with_information, self.dtype)
+        run = program(
+            score_batch, self.options._replace(reorder=False), self.placement, summed=True
         )
+        rng = np.random.default_rng(self._seed)
+
+        def with_seeds(index: int, each: Round) -> tuple[int, Round, np.ndarray]:
+            return index, each, rng.integers(2**32, size=(self._batches, 2), dtype=np.uint32)
+
+        def score(task: tuple[int, Round, np.ndarray]) -> tuple[Sums, int]:
+            index, each, seeds = task
+            each = self._put(each) if self._stream else each
+            plan = self._planned(each) if self._stream else self._plans[index]
+            batch = Batch(each.rows, each.blocks(self.level), each.ranks, plan, seeds)
+            return run(request, batch), np.count_nonzero(batch.blocks)
+
+        tasks: Iterable = (
+            with_seeds(*t) for t in enumerate(self._streamed() if self._stream else self._rounds)
+        )
+        names, totals, done = Sums._fields[: 4 + with_information], {}, 0
+        for sums, chunks in self.placement.map(score, tasks if self._stream else list(tasks)):
+            for name, part in zip(names, sums):
+                totals[name] = totals.get(name, 0.0) + np.asarray(part, np.float64)
+            self.on_pass(min((done := done + chunks) / self._chunks, 0.999))
+        self.on_pass(1.0)
+        parts = exchange(self.placement.hosts, **totals)
+        added = {name: sum(part[name] for part in parts if part) for name in names}
+        reading = reading_at(point, Sums(**{"information": None} | added), self._log_jacobian)  # pyright: ignore
+        if point.tangent:
+            at = self.chart.at["scatter"]
+            reading.score[at] = point.tangent.along(reading.score[at])
+        return reading

@@ -11,7 +11,7 @@ from qmix.data.boxes import Boxes, kind_of
 from qmix.data.merge import merge_rows, thin
 from qmix.ecm.constraints import (
     Held,
-    check_known,
+    check_fits_form,
     free_origins,
     free_scales,
     mixing_scale_is_free,
@@ -19,6 +19,7 @@ from qmix.ecm.constraints import (
     pin_scales,
 )
 from qmix.ecm.shapes import ShapeChart
+from qmix.ecm.structure import AbstractStructure, Form, form_of
 from qmix.estimation import identify
 from qmix.estimation.start import (
     gaussian_start,
@@ -27,7 +28,14 @@ from qmix.estimation.start import (
     representative,
 )
 from qmix.families.base import AbstractFamily, field_names
-from qmix.families.parameters import Parameters, Values, family_of, values_of, with_values
+from qmix.families.parameters import (
+    Parameters,
+    Values,
+    check_known,
+    family_of,
+    values_of,
+    with_values,
+)
 from qmix.families.shape import shapes_of
 from qmix.integrate.standard import (
     check_dim,
@@ -54,6 +62,9 @@ class Setup:
         floating: Ordinal columns, whose location is 0 by convention.
         starts: The user's start, if any, and the automatic one.
         faults: Notes that make the status "not_identified".
+        left_out: The columns that cannot be fitted, and are missing from `data`.
+        form: What `structure` means for these columns; None if the scatter is free or held.
+        fixed: The part of `held` that the user gave.
         hopeless: Whether there is nothing to climb.
     """
 
@@ -69,6 +80,10 @@ class Setup:
     notes: list[str]
     faults: list[str]
     hopeless: bool
+    left_out: np.ndarray
+    structure: AbstractStructure | None
+    form: Form | None
+    fixed: Held
 
 
 def as_float64(tree: Any) -> Any:
@@ -132,6 +147,16 @@ def _hold(fixed: Any, template: Parameters, is_instance: bool) -> tuple[Values, 
     return values, held
 
 
+def _tie_variances(scatter: np.ndarray, held: Held, form: Form) -> tuple[np.ndarray, np.ndarray]:
+    """A held variance also holds those that the form ties to it."""
+    variances, sources = np.diagonal(scatter), form.tied & np.diagonal(held["scatter"])
+    tied = np.where(sources.any(1), variances[sources.argmax(1)], variances)
+    if not np.allclose(tied, np.where(np.diagonal(held["scatter"]), variances, tied), 1e-9, 0):
+        raise ValueError("The structure needs equal variances where fixed holds different ones.")
+    growth = np.sqrt(tied / variances)
+    return scatter * growth * growth[:, None], np.diag(sources.any(1))
+
+
 def _with_held(start: Values, values: Values, held: Held) -> Values:
     """Puts the held values into a start, and keeps it a valid model."""
     merged = {name: np.where(held[name], values[name], start[name]) for name in values}
@@ -165,38 +190,55 @@ def _ordered_thresholds(start: Values, values: Values, held: Held, cuts: tuple[i
     return start | moved
 
 
-def _automatic_start(
-    data: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool
-) -> Values:
-    ordinal = data.is_ordinal
-    start = dict(values)
-    if any(data.cuts):
-        start["thresholds"] = marginal_thresholds(data)
-    sample = thin(data, _START_ROWS)
-    lower, upper, _ = latent_bounds(sample, start.get("thresholds"))
+def known_margins(
+    data: Boxes, values: Values, held: Held, pinned: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation where it is held or a convention, or NaN."""
+    ordinal, deviation = data.is_ordinal, np.sqrt(np.diagonal(values["scatter"]))
     mean = np.where(held["loc"] & (data.covariates is None), values["loc"], np.nan)
-    deviation = np.where(
-        np.diagonal(held["scatter"]), np.sqrt(np.diagonal(values["scatter"])), np.nan
-    )
-    mean, deviation = np.where(ordinal, 0, mean), np.where(ordinal | pinned, 1, deviation)
+    deviation = np.where(np.diagonal(held["scatter"]), deviation, np.nan)
+    return np.where(ordinal, 0, mean), np.where(ordinal | pinned, 1, deviation)
+
+
+def _automatic_start(
+    sample: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool
+) -> Values:
+    ordinal = sample.is_ordinal
+    lower, upper, _ = latent_bounds(sample, values.get("thresholds"))
+    mean, deviation = known_margins(sample, values, held, pinned)
     free_covariates = np.zeros(0, bool)
     if sample.covariates is not None:
         free_covariates = np.logical_not(held["coef"].all(1))
         offset = (
-            sample.covariates[:, ~free_covariates] @ values["coef"][~free_covariates] * ~ordinal
+            sample.covariates[..., ~free_covariates] @ values["coef"][~free_covariates] * ~ordinal
         )
         lower, upper = lower - offset, upper - offset
-    return start | gaussian_start(sample, lower, upper, mean, deviation, robust, free_covariates)
+    return values | gaussian_start(sample, lower, upper, mean, deviation, robust, free_covariates)
 
 
-def _leave_out(data: Boxes, columns: np.ndarray) -> Boxes:
-    return merge_rows(
-        data.replace(
-            lower=np.where(columns, -np.inf, data.lower),
-            upper=np.where(columns, np.inf, data.upper),
-            width=np.where(columns, np.inf, data.width),
-            is_exact=data.is_exact & ~columns,
-        )
+def batch_starts(setup: Setup, data: Boxes, pivot: np.ndarray) -> Values:
+    """Stacked starts for merged problems that are set up alike."""
+    values, robust = values_of(setup.template), bool(setup.shape_chart.shapes)
+    start = _automatic_start(data, values, setup.fixed, setup.pinned, robust)
+    start = {
+        name: np.broadcast_to(start[name], (len(pivot), *values[name].shape)) for name in values
+    }
+    start = pin_scales(start, setup.pinned, pivot, data.cuts)
+    if not setup.fixed["scatter"].any():
+        return {name: np.where(setup.fixed[name], values[name], start[name]) for name in values}
+    each = [
+        _with_held({name: start[name][k] for name in values}, values, setup.fixed)
+        for k in range(len(pivot))
+    ]
+    return {name: np.stack([one[name] for one in each]) for name in values}
+
+
+def leave_out(data: Boxes, columns: np.ndarray) -> Boxes:
+    return data.replace(
+        lower=np.where(columns, -np.inf, data.lower),
+        upper=np.where(columns, np.inf, data.upper),
+        width=np.where(columns, np.inf, data.width),
+        is_exact=data.is_exact & ~columns,
     )
 
 
@@ -224,7 +266,7 @@ def _drop_unused_levels(data: Boxes) -> Boxes:
     return data.replace(lower=lower, upper=upper, levels=tuple(levels))
 
 
-def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
+def set_up(family: Any, data: Boxes, fixed: Any, structure: AbstractStructure | None) -> Setup:
     check_dim(data.dim)
     data = as_float64(data)
     if not data.weights.any():
@@ -237,17 +279,24 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
         raise ValueError(f"The model has about {count} parameters; the limit is {MAX_PARAMETERS}.")
     is_instance = not isinstance(family, type)
     values, held = _hold(fixed, template, is_instance)
+    given = Held(held)
+    form = form_of(structure, data.dim, data.is_complex)
+    check_fits_form(held, form)
+    form = None if held["scatter"].all() else form
+    if form:
+        values["scatter"], held["scatter"] = _tie_variances(values["scatter"], held, form)
     shapes = shapes_of(template.family)
     redundant = bool(mixing_scale_is_free(values, held, shapes))
 
     empty, faults = identify.empty_columns(data, values, held)
     undetermined = _column_masks(values, empty, data.cuts)
+    undetermined["scatter"] &= form is None  # a form may tell them from the other columns
     placeholders = {name: np.zeros_like(value) for name, value in values.items()}
     placeholders |= {"scatter": np.eye(data.dim), "thresholds": values.get("thresholds")}
     if empty.any():
         shared = data.lower.max(0, initial=-np.inf), data.upper.min(0, initial=np.inf)
         placeholders["loc"] = np.where(data.is_ordinal, 0, representative(*shared))
-        data = _leave_out(data, empty)
+        data = merge_rows(leave_out(data, empty))
     if data.rows and "coef" in values:
         aliased, collinear = identify.collinear_covariates(data, held)
         undetermined["coef"] |= aliased[:, None]
@@ -257,16 +306,19 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
         name: np.where(undetermined[name], placeholders[name], values[name]) for name in values
     }
     held = Held({name: held[name] | undetermined[name] for name in values})
-    too_few = identify.too_few_rows(data, held) if data.rows else []
-    faults += too_few or identify.unseen_pairs(data, held)
+    # A form borrows from the other entries, so only the climb can tell what the data lack.
+    lent = Held(held | {"scatter": held["scatter"] | (~np.eye(data.dim, dtype=bool) & bool(form))})
+    too_few = identify.too_few_rows(data, lent) if data.rows else []
+    faults += too_few or identify.unseen_pairs(data, lent)
 
     floating = free_origins(held, data) & ~held["loc"]
     pinned, pivot, starts = np.zeros(data.dim, bool), values["loc"], [values]
     if data.rows:
         data = data.replace(kind=kind_of(data.is_exact, data.is_missing))
-        pinned, pivot = free_scales(values, held, data)
-        start = _automatic_start(data, values, held, pinned, robust=bool(shapes))
-        if too_few:
+        pinned, pivot = free_scales(values, held, data, form)
+        start = values | ({"thresholds": marginal_thresholds(data)} if any(data.cuts) else {})
+        start = _automatic_start(thin(data, _START_ROWS), start, held, pinned, bool(shapes))
+        if too_few or (form and data.rows <= data.dim):
             start["scatter"] = make_definite(start["scatter"], 0.1)
         start = _ordered_thresholds(start, values, held, data.cuts)
         starts = [values, start] if is_instance else [start]
@@ -288,6 +340,8 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
     held["scatter"] = held["scatter"] | np.diag(pinned)
     free = {name: ~mask for name, mask in held.items()} | {"scatter": np.tril(~held["scatter"])}
     count = sum(int(mask.sum()) for mask in free.values()) - int(floating.sum()) - redundant
+    if form:
+        count += form.count_given(np.diagonal(held["scatter"])) - int(free["scatter"].sum())
     extras = [name for name in ("skew", *shapes) if name in free and free[name].any()]
     faults += identify.too_few_cells(data, count, extras)
     pinned = pinned | np.diagonal(undetermined["scatter"])
@@ -305,4 +359,8 @@ def set_up(family: Any, data: Boxes, fixed: Any) -> Setup:
         notes,
         faults,
         hopeless,
+        empty,
+        structure,
+        form,
+        given,
     )

@@ -37,11 +37,14 @@ def representative(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     return (low + np.where(np.isinf(upper), low, upper)) / 2
 
 
-def _inner_points(lower: Vector, upper: Vector) -> Vector:
+def _inner_points(lower: Vector, upper: Vector, column: np.ndarray) -> Vector:
     """A point of each cell that ignores a column's outermost ends, where 1e30 may mean infinity."""
     is_cell, seen = lower < upper, np.isfinite(lower) | np.isfinite(upper)
-    low = np.where(is_cell & (lower == lower.min(initial=np.inf, where=seen)), -np.inf, lower)
-    high = np.where(is_cell & (upper == upper.max(initial=-np.inf, where=seen)), np.inf, upper)
+    starts = np.searchsorted(column, np.arange(column[-1] + 1))
+    least = np.minimum.reduceat(np.where(seen, lower, np.inf), starts)[column]
+    most = np.maximum.reduceat(np.where(seen, upper, -np.inf), starts)[column]
+    low = np.where(is_cell & (lower == least), -np.inf, lower)
+    high = np.where(is_cell & (upper == most), np.inf, upper)
     spans = np.isinf(low) & np.isinf(high)
     return np.where(spans, representative(lower, upper), representative(low, high))
 
@@ -49,29 +52,41 @@ def _inner_points(lower: Vector, upper: Vector) -> Vector:
 def _distinct_cells(
     lower: Matrix, upper: Matrix, weights: Vector, robust: bool
 ) -> tuple[_Cells, np.ndarray]:
-    """The cells, and each entry's index among them."""
-    parts, index, count = [], np.empty(lower.shape[::-1], np.intp), 0
-    for j, (low, high) in enumerate(zip(lower.T.copy(), upper.T.copy())):
-        low_rank, high_rank = (np.searchsorted(np.unique(side), side) for side in (low, high))
-        keys = low_rank * (high_rank.max() + 1) + high_rank
-        kinds = np.unique(keys)
-        which = np.searchsorted(kinds, keys)
-        example = np.empty(len(kinds), np.intp)
-        example[which] = np.arange(len(which))
-        low, high = low[example], high[example]
-        weight = np.bincount(which, weights) * (np.isfinite(low) | np.isfinite(high))
-        if robust and weight.any():
-            # Censor the tails, so that outliers do not set the scale of a heavy-tailed law.
-            shares = [_TAIL_SHARE, 1 - _TAIL_SHARE]
-            points = _inner_points(low, high)
-            least, most = np.quantile(points, shares, weights=weight, method="inverted_cdf")
-            if least < most:
-                below, above = high < least, low > most
-                low = np.where(below, -np.inf, np.where(above, most, low))
-                high = np.where(above, np.inf, np.where(below, least, high))
-        parts.append((low, high, _inner_points(low, high), weight, np.full(len(low), j)))
-        index[j], count = which + count, count + len(low)
-    return _Cells(*map(np.concatenate, zip(*parts))), index.T
+    """The cells, and each entry's index among them. Every problem's columns count apart."""
+    *lead, rows, dim = lower.shape
+    low, high = (np.ascontiguousarray(side.mT).reshape(-1, rows) for side in (lower, upper))
+    shares = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    shares = np.repeat(shares.reshape(-1, rows), dim, 0).ravel()
+    # Any key that brings equal cells together will do. If it fails to, some are counted apart.
+    keys = np.clip(low, -1e30, 1e30).astype(np.float32) + np.clip(high, -1e29, 1e29).astype(
+        np.float32
+    )
+    order = (np.argsort(keys) + rows * np.arange(len(low))[:, None]).ravel()
+    low, high = low.ravel()[order], high.ravel()[order]
+    is_new = np.concatenate([[True], (low[1:] != low[:-1]) | (high[1:] != high[:-1])])
+    is_new[::rows] = True
+    starts, index = np.flatnonzero(is_new), np.empty(len(order), np.intp)
+    index[order] = np.cumsum(is_new) - 1
+    low, high, column = low[starts], high[starts], starts // rows
+    weight = np.bincount(index, shares) * (np.isfinite(low) | np.isfinite(high))
+    cells = _Cells(low, high, _inner_points(low, high, column), weight, column)
+    cells = _censor_tails(cells) if robust else cells
+    return cells, index.reshape(*lead, dim, rows).mT
+
+
+def _censor_tails(cells: _Cells) -> _Cells:
+    """So that outliers do not set the scale of a heavy-tailed law."""
+    low, high, points, weight, column = cells
+    order, totals = np.lexsort((points, column)), np.bincount(column, weight)
+    targets = np.cumsum(totals) - totals * np.array([[1 - _TAIL_SHARE], [_TAIL_SHARE]])
+    places = np.minimum(np.searchsorted(np.cumsum(weight[order]), targets), len(order) - 1)
+    least, most = points[order[places]][:, column]
+    below, above = (high < least) & (least < most), (low > most) & (least < most)
+    low, high = (
+        np.where(below, -np.inf, np.where(above, most, low)),
+        np.where(above, np.inf, np.where(below, least, high)),
+    )
+    return _Cells(low, high, _inner_points(low, high, column), weight, column)
 
 
 def _hermite_means(cells: _Cells, mean: Vector, deviation: Vector, terms: int) -> list[Vector]:
@@ -95,7 +110,13 @@ def _hermite_means(cells: _Cells, mean: Vector, deviation: Vector, terms: int) -
     return means
 
 
-def _margins(cells: _Cells, held_mean: Vector, held_deviation: Vector) -> tuple[Vector, Vector]:
+def _margins(
+    cells: _Cells,
+    held_mean: Vector,
+    held_deviation: Vector,
+    tolerance: float = 1e-3,
+    rounds: int = 25,
+) -> tuple[Vector, Vector]:
     """Each column's Gaussian fit, by scoring. NaN marks a value that is not held."""
     dim = len(held_mean)
     free_mean, free_deviation = np.isnan(held_mean), np.isnan(held_deviation)
@@ -103,7 +124,7 @@ def _margins(cells: _Cells, held_mean: Vector, held_deviation: Vector) -> tuple[
     mean = np.where(free_mean, cells.column_means(points, dim), held_mean)
     deviation = np.sqrt(cells.column_means((points - mean[cells.column]) ** 2, dim))
     deviation = np.where(free_deviation, np.where(deviation > 0, deviation, 1), held_deviation)
-    for _ in range(25):
+    for _ in range(rounds):
         first, second = _hermite_means(cells, mean, deviation, 2)
         by_mean = first * free_mean[cells.column]
         by_scale = second * free_deviation[cells.column] / math.sqrt(2)
@@ -117,31 +138,46 @@ def _margins(cells: _Cells, held_mean: Vector, held_deviation: Vector) -> tuple[
         move = np.clip(np.stack([b * g - c * h, a * h - c * g]) / (a * b - c * c), -1, 1)
         mean = mean + move[0] * deviation
         deviation = deviation * np.exp(move[1] / math.sqrt(2))
-        if np.abs(move).max() < 1e-3:
+        if np.abs(move).max() < tolerance:
             break
     return mean, deviation
 
 
+def gaussian_margins(
+    lower: Matrix, upper: Matrix, weights: Vector, held_mean: Vector, held_deviation: Vector
+) -> tuple[Vector, Vector]:
+    """Each column's mean and standard deviation, by maximum likelihood."""
+    cells = _distinct_cells(lower, upper, weights, robust=False)[0]
+    return _margins(cells, held_mean, held_deviation, tolerance=1e-8, rounds=2000)
+
+
 def _correlation(products: Matrix, series: Matrix) -> Matrix:
     """Solves products = sum_k rho^k series[k] series[k]' for each pair, by bisection."""
-    coefficients = series[:, :, None] * series[:, None]
+    coefficients, diagonal = series[..., None] * series[..., None, :], np.eye(series.shape[-1])
+    if not series[1:].any() or len(diagonal) == 1:
+        return np.where(diagonal, 1, np.clip(products / coefficients[0], 1e-12 - 1, 1 - 1e-12))
     rho = np.zeros_like(products)
-    for step in 0.5 ** np.arange(1, 41 if not series[1:].any() else 15):
+    for step in 0.5 ** np.arange(1, 15):
         value = np.zeros_like(rho)
         for coefficient in coefficients[::-1]:
             value = (value + coefficient) * rho
         rho = rho + step * np.sign(products - value)
-    np.fill_diagonal(rho, 1)
-    return rho
+    return np.where(diagonal, 1, rho)
 
 
-def make_definite(matrix: Matrix, floor: float) -> Matrix:
+def _outer(vectors: np.ndarray) -> np.ndarray:
+    return vectors[..., None] * vectors[..., None, :]
+
+
+def _diagonal(matrices: np.ndarray) -> np.ndarray:
+    return np.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def make_definite(matrix: Matrix, floor: float | np.ndarray) -> Matrix:
     """Raises the eigenvalues of the matrix's correlation to about `floor`, keeping its diagonal."""
-    size = np.sqrt(np.diagonal(matrix))
-    values, vectors = np.linalg.eigh(matrix / size / size[:, None])
-    unit = (vectors * np.maximum(values, floor)) @ vectors.T
-    size = size / np.sqrt(np.diagonal(unit))
-    return (unit + unit.T) / 2 * (size * size[:, None])
+    values, vectors = np.linalg.eigh(matrix / _outer(np.sqrt(_diagonal(matrix))))
+    unit = (vectors * np.maximum(values, np.asarray(floor)[..., None])[..., None, :]) @ vectors.mT
+    return (unit + unit.mT) / 2 * _outer(np.sqrt(_diagonal(matrix) / _diagonal(unit)))
 
 
 def gaussian_start(
@@ -153,15 +189,22 @@ def gaussian_start(
     robust: bool,
     free_covariates: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """loc, scatter and coef for latent bounds `lower` and `upper`.
+    """loc, scatter and coef for latent bounds `lower` and `upper`. Leading axes count problems.
 
     The covariance of two entries' conditional means is a power series in their correlation
     (Mehler's formula), which undoes the attenuation that quantizing causes.
     """
-    dim, weights = data.dim, data.weights / data.weights.sum()
+    shape, weights = (
+        (*lower.shape[:-2], data.dim),
+        data.weights / data.weights.sum(-1, keepdims=True),
+    )
+    dim = math.prod(shape)
     cells, index = _distinct_cells(lower, upper, weights, robust)
-    mean, deviation = _margins(cells, held_mean, held_deviation)
-    hermite = _hermite_means(cells, mean, deviation, _HERMITE_TERMS)
+    mean, deviation = _margins(
+        cells, *(np.broadcast_to(a, shape).ravel() for a in (held_mean, held_deviation))
+    )
+    needs_series = data.dim > 1 and (cells.lower != cells.upper)[cells.weight > 0].any()
+    hermite = _hermite_means(cells, mean, deviation, _HERMITE_TERMS if needs_series else 1)
     expected = hermite[0]
     series = np.array(
         [
@@ -177,25 +220,27 @@ def gaussian_start(
     series[1:] *= np.where(lost < 0.03, 0, np.sqrt(np.minimum(kept * lost / higher, 1)))
     series[0] = np.where(lost < 0.03, np.sqrt(kept * (1 - lost)), kept)
 
-    scores, seen = expected[index], cells.weight[index] > 0
-    together = 1.0 if seen.all() else np.maximum((seen.T * weights) @ seen, 1e-300)
-    correlation = _correlation((scores.T * weights) @ scores / together, series)
+    mean, deviation, lost = (a.reshape(shape) for a in (mean, deviation, lost))
+    series, across = series.reshape(-1, *shape), weights[..., None, :]
+    scores, seen = expected[index], np.isfinite(lower) | np.isfinite(upper)
+    together = 1.0 if seen.all() else np.maximum((seen.mT * across) @ seen, 1e-300)
+    correlation = _correlation((scores.mT * across) @ scores / together, series)
     start = {"loc": mean}
     if data.covariates is not None:
-        center = weights @ data.covariates
-        size = np.sqrt(weights @ (data.covariates - center) ** 2)
+        center = across @ data.covariates
+        size = np.sqrt(across @ (data.covariates - center) ** 2)
         size = np.where(free_covariates & (size > 1e-13 * np.abs(center)), size, np.inf)
         design = (data.covariates - center) / size
-        gram = (design.T * weights) @ design
-        cross = (design.T * weights) @ scores / np.maximum(weights @ seen, 1e-300) / series[0]
-        coef = np.linalg.lstsq(gram, cross, rcond=1e-12)[0]
+        gram, cross = (design.mT * across) @ design, (design.mT * across) @ scores
+        cross /= np.maximum(across @ seen, 1e-300) * series[0][..., None, :]
+        coef = np.linalg.pinv(gram, rcond=1e-12, hermitian=True) @ cross
         room = 1 - np.maximum(0.2 * lost, 1e-10)
-        coef *= np.sqrt(room / np.maximum((coef * cross).sum(0), room))
-        correlation = correlation - coef.T @ gram @ coef
-        start["coef"] = coef * deviation / size[:, None]
-        start["loc"] = mean - center @ start["coef"]
-    floor = max(0.1 * lost.mean() + 0.1 * (1 - seen.mean()), 1e-10)
-    start["scatter"] = make_definite(correlation, floor) * (deviation * deviation[:, None])
+        coef *= np.sqrt(room / np.maximum((coef * cross).sum(-2), room))[..., None, :]
+        correlation = correlation - coef.mT @ gram @ coef
+        start["coef"] = coef * deviation[..., None, :] / size.mT
+        start["loc"] = mean - (center @ start["coef"])[..., 0, :]
+    floor = np.maximum(0.1 * lost.mean(-1) + 0.1 * (1 - seen.mean((-2, -1))), 1e-10)
+    start["scatter"] = make_definite(correlation, floor) * _outer(deviation)
     return start
 
 

@@ -16,13 +16,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from qmix.data.boxes import Boxes
+from qmix.data.stream import Codes
 from qmix.ecm.expectation import threshold_scores
 from qmix.integrate.cubature import Effort
 from qmix.integrate.lattice import scramble, skip
 from qmix.integrate.law import RowScores
 from qmix.integrate.plan import RowPlan, plan_rows
 from qmix.integrate.rows import row_scores
-from qmix.integrate.standard import Standard, cast, to_cells
+from qmix.integrate.standard import Standard, to_cells
+from qmix.special.arrays import Numbers
 from qmix.special.sums import combine, full_precision
 
 LANES = 128
@@ -34,18 +36,39 @@ BLOCK = 8
 
 
 class Options(NamedTuple):
-    dtype: Any
     reorder: bool
     dense: bool
     """Whether the information is a full matrix, or only its diagonal."""
 
 
-class Whitening(NamedTuple):
-    """What takes a row's scores to the chart's coordinates."""
+class Batch(NamedTuple):
+    """Chunks of rows in one precision, relative to an `Origin`, and how to integrate them.
 
-    design: Float[Array, "regressors regressors"]
-    shape: Float[Array, "leaves shapes"]
-    thresholds: Float[Array, "thresholds thresholds"]
+    Attributes:
+        blocks: Of points. Only the leading chunks, whose count is not 0, are visited.
+        ranks: Each lane's place among the lanes of its row. Only the first has a weight.
+    """
+
+    rows: Boxes | Codes
+    blocks: Int[Numbers, " chunks"]
+    ranks: Int[Numbers, "chunks lanes"] | None = None
+    plan: RowPlan | None = None
+    seed: UInt32[Numbers, " 2"] | None = None
+
+    def chunk(self, index: Array) -> Boxes:
+        rows = self.rows
+        if isinstance(rows, Codes):
+            return Codes(rows.index[index], rows.weights[index], rows.table).boxes()
+        return _chunk(rows, index)
+
+
+class Request(NamedTuple):
+    """A model, and what takes a row's scores there to the chart's coordinates."""
+
+    standard: Standard
+    shape: Float[Numbers, "leaves shapes"]
+    thresholds: Float[Numbers, "thresholds thresholds"]
+    with_information: Numbers
 
 
 class Sums(NamedTuple):
@@ -64,12 +87,6 @@ class Sums(NamedTuple):
     """The sum of products of the two scores, which the noise does not inflate."""
 
 
-def _compiled(function: Callable) -> Callable:
-    # Wide vectors run a fifth faster; the lower level compiles sooner and runs as fast.
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-    return jax.jit(function, static_argnames="options", compiler_options=options)
-
-
 def _chunk(batch: Any, index: Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], batch)
 
@@ -84,32 +101,28 @@ def _over_chunks(count: Array, visit: Callable[[Array], Any], merge: Callable, l
     return lax.fori_loop(jnp.zeros_like(count), count, step, zeros)
 
 
-@_compiled
-def plan_batch(
-    standard: Standard, batch: Boxes, count: Int[Array, ""], options: Options
-) -> RowPlan:
-    law = cast(standard.law, options.dtype)
-
+def plan_batch(standard: Standard, batch: Batch, options: Options) -> RowPlan:
     def visit(index: Array) -> RowPlan:
-        cells = to_cells(standard, _chunk(batch, index), options.dtype)[0]
-        return plan_rows(law, cells, None, reorder=options.reorder)
+        cells = to_cells(standard, batch.chunk(index), standard.scale.dtype)[0]
+        return plan_rows(standard.law, cells, None, reorder=options.reorder)
 
-    return _over_chunks(count, visit, lambda index, old, new: old.at[index].set(new), (CHUNKS,))
+    count, chunks = (batch.blocks > 0).sum(dtype=jnp.int32), batch.blocks.shape
+    return _over_chunks(count, visit, lambda index, old, new: old.at[index].set(new), chunks)
 
 
 def _flatten(
-    scores: RowScores, design: Array, level: Array, whitening: Whitening, cuts: tuple, skewed: bool
+    scores: RowScores, design: Array, level: Array, request: Request, cuts: tuple
 ) -> Float[Array, "entries rows"]:
     dim, rows = scores.loc.shape
     i, j = np.tril_indices(dim)
     factor = np.where(i == j, math.sqrt(2), 2).astype(scores.loc.dtype)[:, None]
     parts = [scores.log_mass[None], (design[:, None] * scores.loc).reshape(-1, rows)]
-    parts += [scores.skew] if skewed else []
+    parts += [scores.skew] if request.standard.law.skew is not None else []
     parts.append(scores.scatter.reshape(-1, rows)[i * dim + j] * factor)
     if len(scores.mixing):
-        parts.append(combine(whitening.shape[:, :, None], scores.mixing[:, None]))
+        parts.append(combine(request.shape[:, :, None], scores.mixing[:, None]))
     if any(cuts):
-        parts.append(whitening.thresholds @ threshold_scores(scores, level, cuts))
+        parts.append(request.thresholds @ threshold_scores(scores, level, cuts))
     return jnp.concatenate(parts)
 
 
@@ -124,58 +137,40 @@ def _pool(flat: Float[Array, "entries rows"], first: Int[Array, " lanes"]) -> Ar
     return pooled.reshape(len(flat), -1)
 
 
-@_compiled
-def score_batch(
-    standard: Standard,
-    whitening: Whitening,
-    batch: Boxes,
-    ranks: Int[Array, "chunks lanes"],
-    plan: RowPlan | None,
-    blocks: Int[Array, " chunks"],
-    seed: UInt32[Array, " 2"],
-    with_information: Array,
-    options: Options,
-) -> Sums:
-    """Scores the leading chunks of a batch, those whose count of `blocks` is not 0.
-
-    `ranks` counts each lane's place among the lanes of its row. Only the first has a weight.
-    """
-    dtype, dim = options.dtype, batch.dim
-    law = cast(standard.law, dtype)
-    simulated = batch.kind == "cells" and dim > 1
+def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
+    standard, blocks = request.standard, batch.blocks
+    law, dtype, dim = standard.law, standard.scale.dtype, len(standard.scale)
 
     def visit(index: Array) -> Sums:
-        chunk, rank, row_plan = _chunk((batch, ranks, plan), index)
+        chunk, (rank, row_plan) = batch.chunk(index), _chunk((batch.ranks, batch.plan), index)
+        simulated = chunk.kind == "cells" and dim > 1
         first = jnp.arange(LANES) - rank
         cells, log_jacobian = to_cells(standard, chunk, dtype)
-        design = jnp.ones((1, LANES))
+        design = jnp.ones((1, LANES), dtype)
         if chunk.covariates is not None:
-            design = whitening.design @ jnp.concatenate([design, chunk.covariates.T])
-        inputs = (cells, row_plan, design.astype(dtype), chunk.lower.T)
+            design = jnp.concatenate([design, chunk.covariates.T])
+        inputs = (cells, row_plan, design, chunk.lower.T)
         if simulated:
             inputs = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], -1), inputs)
         cells, row_plan, design, level = inputs
         if simulated:
-            counter = (jnp.arange(2 * dim + 2)[:, None] * CHUNKS + index) * LANES + first
-            shifts = scramble(counter.astype(jnp.uint32), seed).reshape(dim + 1, -1)
+            counter = (jnp.arange(2 * dim + 2)[:, None] * len(blocks) + index) * LANES + first
+            shifts = scramble(counter.astype(jnp.uint32), batch.seed).reshape(dim + 1, -1)
             taken = jnp.tile(rank, 2) * blocks[index] * BLOCK
             shifts = skip(shifts, taken, law.mixing.quadrature_nodes > 1)
             row_plan = row_plan._replace(shifts=shifts)
-        scores = row_scores(law, cells, row_plan, Effort(BLOCK, blocks[index]), batch.kind)
-        flat = _flatten(
-            scores, design, level, cast(whitening, dtype), batch.cuts, law.skew is not None
-        )
+        scores = row_scores(law, cells, row_plan, Effort(BLOCK, blocks[index]), chunk.kind)
+        flat = _flatten(scores, design, level, request, chunk.cuts)
 
         if simulated:
             flat = lax.cond(rank.any(), _pool, lambda flat, _: flat, flat, first)
 
-        weight = chunk.weights.astype(dtype)
+        weight = chunk.weights
         a, b = flat[:, :LANES], flat[:, -LANES:]
         gap = (b[0] - a[0]) / 2
         log_cosh = jnp.log1p(2 * jnp.sinh(jnp.minimum(jnp.abs(gap), 30) / 2) ** 2)
         noise = weight * (b - a) / 2
         bias = (jnp.tanh(gap) * noise).at[0].set(weight * log_cosh)
-        middle = (a[0].astype(float) + b[0].astype(float)) / 2
 
         def products() -> Array:
             weighted = a[1:] * weight
@@ -183,12 +178,14 @@ def score_batch(
 
         shape = (len(a) - 1,) * (1 + options.dense)
         return Sums(
-            chunk.weights * (middle + 2 * log_cosh + log_jacobian),
+            weight * ((a[0] + b[0]) / 2 + 2 * log_cosh + log_jacobian),
             weight * (a + b) / 2 + 2 * bias,
             noise,
             bias,
-            lax.cond(with_information, products, lambda: jnp.zeros(shape, dtype)),
+            lax.cond(request.with_information, products, lambda: jnp.zeros(shape, dtype)),
         )
 
     with full_precision():
-        return _over_chunks((blocks > 0).sum(), visit, lambda _, old, new: old + new, ())
+        return _over_chunks(
+            (blocks > 0).sum(dtype=jnp.int32), visit, lambda _, old, new: old + new, ()
+        )

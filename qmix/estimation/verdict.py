@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from qmix.estimation.chart import Vectors
 from qmix.estimation.climb import Summit
 from qmix.estimation.identify import list_columns
 from qmix.estimation.information import involved
 from qmix.estimation.outcome import Status
+from qmix.estimation.subspace import Vectors
 
 
 def _boundaries(summit: Summit) -> list[str]:
@@ -29,6 +29,12 @@ def _boundaries(summit: Summit) -> list[str]:
                 f"The likelihood is greatest at the {end} limit of {label}, which is set to "
                 f"{limit:g}. {meaning}".strip()
             )
+    if summit.resting.any():
+        resting = np.flatnonzero(summit.resting)
+        notes.append(
+            f"The likelihood is greatest where the factors explain all of "
+            f"{list_columns(setup.data.names, resting)} (a Heywood case). Try fewer factors."
+        )
     if summit.singular is not None:
         columns = np.flatnonzero(np.abs(summit.singular) > 0.05)
         listed = list_columns(setup.data.names, columns)

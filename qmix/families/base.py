@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, final
+from typing import Any, ClassVar, Self, final
 
 import equinox as eqx
 import jax
@@ -58,8 +58,12 @@ def _mixing(family: "AbstractFamily") -> AbstractMixing:
 
 @eqx.filter_jit
 def _mixing_moments(family: "AbstractFamily") -> Float[Array, " 4"]:
-    """E z^k for k = 1/2, 1, 3/2 and 2."""
-    return jax.vmap(family.mixing().moment)(jnp.arange(1, 5) / 2)
+    """E z^k for k = 1/2, 1, 3/2 and 2. A stack of families has its axis first."""
+
+    def moments(one: "AbstractFamily") -> Array:
+        return jax.vmap(one.mixing().moment)(jnp.arange(1, 5) / 2)
+
+    return (jax.vmap(moments) if family.scatter.ndim == 3 else moments)(family)
 
 
 @eqx.filter_jit
@@ -184,6 +188,13 @@ class AbstractFamily(AbstractModel):
         standard = cast(standard._replace(loc=None), jnp.result_type(self.loc, self.scatter))
         return add_origin(self.loc, _centered_sample(standard, key, n))
 
+    @final
+    def shifted(self, offset: ArrayLike) -> Self:
+        """The family moved by an offset, such as a network's output of shape (rows, dim)."""
+        move = as_array(offset)
+        move = move[:, None] if self.dim == 1 and move.ndim == 1 and len(move) > 1 else move
+        return eqx.tree_at(lambda family: family.loc, self, self.loc + move)
+
     def _skew_and_moments(self) -> tuple[Any, Numbers, Numbers]:
         xp = namespace(self)
         skew = getattr(self, "skew", xp.zeros(self.dim, self.scatter.dtype))
@@ -196,23 +207,26 @@ class AbstractFamily(AbstractModel):
     def mean(self) -> Numbers:
         """The mean of x, or NaN where it has none."""
         xp, skew, moments = self._skew_and_moments()
-        exists = ~xp.isnan(xp.where(skew == 0, moments[0], moments[1]))
-        return xp.where(exists, self.loc + xp.nan_to_num(moments[1]) * skew, np.nan)
+        root, first = moments[..., :1], moments[..., 1:2]
+        exists = ~xp.isnan(xp.where(skew == 0, root, first))
+        return xp.where(exists, self.loc + xp.nan_to_num(first) * skew, np.nan)
 
     @property
     def covariance(self) -> Numbers:
         """The covariance of x, or NaN where it has none."""
         xp, skew, moments = self._skew_and_moments()
-        skewed = (skew != 0).astype(int)
-        exists = ~xp.isnan(moments[1 + skewed + skewed[:, None]])
-        _, first, _, second = xp.nan_to_num(moments)
-        value = first * self.scatter + (second - first**2) * skew * skew[:, None]
-        return xp.where(exists, value, np.nan)
+        across, down = skew[..., None, :], skew[..., None]
+        first, mixed, second = (moments[..., k, None, None] for k in (1, 2, 3))
+        is_skewed = (across != 0) | (down != 0)
+        needed = xp.where((across != 0) & (down != 0), second, xp.where(is_skewed, mixed, first))
+        first, second = xp.nan_to_num(first), xp.nan_to_num(second)
+        value = first * self.scatter + (second - first**2) * across * down
+        return xp.where(xp.isnan(needed), np.nan, value)
 
     @property
     def correlation(self) -> Numbers:
         """The correlation of x. Without a skew it is the normalised scatter, whatever the tails."""
         matrix = self.covariance if hasattr(self, "skew") else self.scatter
         xp = namespace(matrix)
-        deviation = xp.sqrt(xp.diagonal(matrix))
-        return matrix / deviation / deviation[:, None]
+        deviation = xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1))
+        return matrix / deviation[..., None, :] / deviation[..., None]

@@ -1,7 +1,7 @@
 """A family with regression coefficients and thresholds, and any model as a dict of arrays."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, final
 
 from qmix.families.base import AbstractFamily, AbstractModel, field_names
@@ -49,6 +49,13 @@ class Parameters(AbstractModel):
 
 
 AnyModel = TypeVar("AnyModel", bound=AbstractFamily | Parameters)
+
+
+def check_known(names: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"Unknown name {unknown[0]!r} in fixed. The parameters are {', '.join(known)}."
+        )
 
 
 def family_of(model: AbstractFamily | Parameters) -> AbstractFamily:

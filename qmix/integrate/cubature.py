@@ -14,6 +14,7 @@ from qmix.integrate.lattice import uniforms
 from qmix.integrate.law import Cells, Law, Mixing, RowScores, stack_leaves
 from qmix.integrate.plan import RowPlan, follow_prior, tilt_at
 from qmix.integrate.walk import Axes, Paths, Points, Walk, pull_back, walk
+from qmix.special.arrays import varying_like
 from qmix.special.quadrature import midpoints, standard_score
 from qmix.special.sums import combine, full_precision
 
@@ -66,6 +67,7 @@ def average(
         return top, (weight.sum(0), summarise(Block(path, weight, mixing_u)))
 
     lowest = jnp.full(rows, jnp.finfo(plan.tilt.dtype).min, plan.tilt.dtype)
+    lowest = varying_like(lowest, axes)
     visit_once = jax.jit(visit)  # traced once, for its shapes and for the loop
 
     @jax.checkpoint
@@ -77,7 +79,7 @@ def average(
 
     shapes = visit_once.eval_shape(jnp.zeros((), jnp.int32), lowest)[1]
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    top, (total, sums) = lax.fori_loop(0, effort.blocks, add, (lowest, zeros))
+    top, (total, sums) = lax.fori_loop(0, effort.blocks, add, (lowest, varying_like(zeros, axes)))
     count = jnp.asarray(effort.size * effort.blocks, total.dtype)
     return top + jnp.log(total / count), jax.tree.map(lambda leaf: leaf / total, sums)
 

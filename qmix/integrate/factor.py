@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from qmix.integrate.law import Cells
 from qmix.integrate.walk import Axes, draw_coordinate
+from qmix.special.arrays import varying_like
 from qmix.special.sums import combine
 
 Vectors = Float[Array, "dim dim rows"]
@@ -104,4 +105,4 @@ def choose_order(
 
     residuals = jnp.broadcast_to(chol.T[:, :, None], (dim, dim, rows))
     state = (residuals, jnp.zeros_like(cells.lower), jnp.zeros((dim, rows), bool))
-    return lax.scan(step, state, length=dim)[1]
+    return lax.scan(step, varying_like(state, cells), length=dim)[1]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from qmix.integrate.factor import choose_order, make_frame
 from qmix.integrate.law import Cells, Law, Mixing
 from qmix.integrate.walk import Axes, Paths, Points, Walk, walk
+from qmix.special.arrays import varying_like
 from qmix.special.quadrature import Proposal, locate
 from qmix.special.sums import combine
 
@@ -94,7 +95,8 @@ def _choose_tilt(axes: Axes, log_z: Points) -> Paths:
         )
 
     zero = jnp.zeros((len(columns), *log_z.shape), log_z.dtype)
-    start = (zero, zero, jnp.full_like(log_z, jnp.inf), jnp.ones_like(log_z), 0)
+    start = (zero, zero, jnp.full_like(log_z, jnp.inf), jnp.ones_like(log_z))
+    start = (*varying_like(start, axes), 0)
     return lax.while_loop(lambda state: (state[2].max() > 0.02) & (state[4] < 16), sweep, start)[0]
 
 
@@ -117,7 +119,7 @@ def _fit_proposal(law: Law, axes: Axes, start: Proposal) -> tuple[Proposal, Tilt
     # Under a strong skew, walks without a tilt misjudge where z lies.
     rounds = 1 if axes.skew is None else 1 + (jnp.abs(axes.skew / axes.diagonal).max() > 1)
     level = jnp.zeros((len(law.chol), 2, len(start.center)), law.chol.dtype)
-    return lax.fori_loop(0, rounds, refit, (start, level))
+    return lax.fori_loop(0, rounds, refit, varying_like((start, level), axes))
 
 
 def plan_rows(

@@ -26,12 +26,14 @@ from qmix.integrate.standard import (
     to_cells,
     working_dtype,
 )
-from qmix.special.arrays import add_origin, namespace
+from qmix.special.arrays import add_origin, namespace, varying_like
 from qmix.special.sums import full_precision
 
 DEFAULT_POINTS = 1024
 CHUNK_POINTS = 2048
 """Rows times points in one block of walks: its arrays then stay in a core's cache."""
+ACCELERATOR_CHUNK_POINTS = 2**18
+"""Enough to fill a GPU, in a few dozen MiB for each column."""
 
 
 @final
@@ -44,8 +46,11 @@ class Plan(eqx.Module):
 
 def chunk_shape(rows: int, dim: int, points: int) -> tuple[int, Effort]:
     """The rows in a chunk, and how its points split into blocks."""
-    lanes = min(32 if dim == 1 else 256, max(16, 1 << (rows - 1).bit_length()))
-    size = min(points, CHUNK_POINTS // lanes)
+    walks = CHUNK_POINTS
+    if jax.default_backend() != "cpu":  # each row holds dim^2 numbers besides its walks
+        walks = ACCELERATOR_CHUNK_POINTS >> (dim // 32).bit_length() * 2
+    lanes = min(walks // (64 if dim == 1 else 8), max(16, 1 << (rows - 1).bit_length()))
+    size = min(points, walks // lanes)
     return lanes, Effort(size, points // size)
 
 
@@ -92,7 +97,7 @@ def plan_cells(law: Law, cells: Cells, key: PRNGKeyArray) -> RowPlan:
     dim, rows = cells.lower.shape
     shifts = jax.random.bits(key, (dim + 1, rows), jnp.uint32)
     lanes = chunk_shape(rows, dim, 1)[0]
-    law, cells = lax.stop_gradient((law, cells))
+    law, cells, shifts = varying_like(lax.stop_gradient((law, cells, shifts)), law, cells, shifts)
     return map_rows(lambda *chunk: plan_rows(law, *chunk, reorder=True), lanes, cells, shifts)
 
 
@@ -137,12 +142,14 @@ def check_plan(plan: Plan, data: Boxes) -> None:
 def integrate(kernel: Callable, law: Law, cells: Cells, plan: Plan, *others: Array) -> Any:
     dim, rows = cells.lower.shape
     lanes, effort = chunk_shape(rows, dim, plan.points)
+    law, cells, plan = varying_like((law, cells, plan), law, cells, plan)
     return map_rows(lambda *chunk: kernel(law, *chunk, effort), lanes, cells, plan.rows, *others)
 
 
 @eqx.filter_jit
 def exact_rows(law: Law, cells: Cells, gaps: bool) -> Float[Array, " rows"]:
     lanes = chunk_shape(cells.lower.shape[1], 2, 1)[0]
+    law, cells = varying_like((law, cells), law, cells)
     with full_precision():
         return map_rows(lambda chunk: exact_log_mass(law, chunk, gaps), lanes, cells)
 

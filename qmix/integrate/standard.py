@@ -40,11 +40,11 @@ def check_dim(dim: int) -> None:
 
 
 def make_standard(values: dict[str, Numbers], mixing: Mixing) -> Standard:
-    """From a model's fields by name. NumPy stays NumPy."""
+    """From a model's fields by name. NumPy stays NumPy, and leading axes count problems."""
     scatter, skew = values["scatter"], values.get("skew")
     xp = namespace(scatter)
-    scale = xp.sqrt(xp.diagonal(scatter))
-    chol = xp.linalg.cholesky(scatter / scale / scale[:, None])
+    scale = xp.sqrt(xp.diagonal(scatter, axis1=-2, axis2=-1))
+    chol = xp.linalg.cholesky(scatter / scale[..., None, :] / scale[..., None])
     law = Law(chol, None if skew is None else skew / scale, mixing)
     return Standard(law, values["loc"], scale, values.get("coef"), values.get("thresholds"))
 
@@ -54,6 +54,8 @@ def check_match(standard: Standard, data: Boxes) -> None:
         return 0 if values is None else values.shape[axis]
 
     check_dim(data.dim)
+    if standard.scale.ndim != 1:
+        raise ValueError("The model is a stack of many. Take one, or use it under jax.vmap.")
     for what, in_model, in_data in (
         ("columns", len(standard.scale), data.dim),
         ("covariates", count(standard.coef, 0), count(data.covariates, 1)),

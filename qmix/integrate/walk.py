@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from qmix.integrate.law import Cells
+from qmix.special.arrays import varying_like
 from qmix.special.gig import largest_exponent
 from qmix.special.normal import Draw, Slopes, far, truncated_draw
 from qmix.special.sums import combine
@@ -88,7 +89,7 @@ def walk(axes: Axes, tilt: Tilts, u: Paths, log_z: Points) -> Walk:
         draws = draws.at[position].set(draw.value + tilt)
         return (draws, log_weight), (draw.log_mass_slopes, draw.value_slopes)
 
-    start = (jnp.zeros_like(u), jnp.zeros_like(u[0]))
+    start = varying_like((jnp.zeros_like(u), jnp.zeros_like(u[0])), axes)
     (draws, log_weight), slopes = lax.scan(step, start, (jnp.arange(len(u)), axes, tilt, u))
     return Walk(log_weight, draws, *slopes, tilt, inverse_root)
 

@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix as optx
 from jax import lax
-from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
+from qmix.special.arrays import varying_like
+from qmix.special.sums import full_precision
+
 Vector = Float[Array, " size"]
+
+_MEMORY = 60
 
 
 class FixedPoint(NamedTuple):
@@ -20,20 +25,71 @@ class FixedPoint(NamedTuple):
 
 
 def _solve_linear(operator: Callable[[Vector], Vector], target: Vector) -> Vector:
-    """GMRES that gives NaN, in its own lane under `vmap`, where it fails."""
+    """Minimal residuals, as in GMRES. Gives NaN, in its own lane under `vmap`, where it fails.
+
+    This form (generalised conjugate residuals) applies the operator in one place. Library GMRES
+    applies it in four, and each compiles a second derivative of the box integral.
+    """
     tolerance = 1e-9 if target.dtype == jnp.float64 else 1e-5
     size = jnp.abs(target).max()
     unit = target / jnp.where(size > 0, size, 1)
-    solution = gmres(
-        operator,
-        unit,
-        tol=tolerance,
-        restart=min(len(target), 60),
-        maxiter=5,
-        solve_method="incremental",
-    )[0]
-    solved = jnp.linalg.norm(operator(solution) - unit) <= 300 * tolerance * jnp.linalg.norm(unit)
-    return jnp.where(solved, solution * size, jnp.nan)
+    memory = min(len(target), _MEMORY)
+
+    def step(state: tuple) -> tuple:
+        solution, residual, directions, images, count = state
+        direction = residual / jnp.linalg.norm(residual)
+        image, images = operator(direction), images.at[count % memory].set(0)
+        for _ in range(2):  # once leaves rounding behind
+            overlaps = images @ image
+            image, direction = image - overlaps @ images, direction - overlaps @ directions
+        image, direction = jnp.stack([image, direction]) / jnp.linalg.norm(image)
+        length = image @ residual
+        return (
+            solution + length * direction,
+            residual - length * image,
+            directions.at[count % memory].set(direction),
+            images.at[count % memory].set(image),
+            count + 1,
+        )
+
+    def goes_on(state: tuple) -> Array:
+        return (jnp.linalg.norm(state[1]) > tolerance) & (state[4] < 5 * memory)
+
+    empty = jnp.zeros_like(unit, shape=(memory, len(unit)))
+    with full_precision():
+        solution, residual, *_ = lax.while_loop(goes_on, step, (0 * unit, unit, empty, empty, 0))
+    return jnp.where(jnp.linalg.norm(residual) <= 100 * tolerance, solution * size, jnp.nan)
+
+
+def _iterate(
+    function: Callable,
+    solver: optx.AbstractFixedPointSolver,
+    start: Vector,
+    args: Any,
+    max_steps: int,
+) -> FixedPoint:
+    tags, aux = frozenset(), jnp.zeros((), start.dtype)
+    structures = jax.eval_shape(lambda: (start, aux))
+    state, static = eqx.partition(
+        solver.init(function, start, args, {}, *structures, tags), eqx.is_array
+    )
+
+    def step(carry: tuple) -> tuple:
+        y, state, aux = solver.step(
+            function, carry[0], args, {}, eqx.combine(carry[1], static), tags
+        )
+        is_done, result = solver.terminate(function, y, args, {}, state, tags)
+        converged = is_done & (result == optx.RESULTS.successful)
+        following = (y, eqx.filter(state, eqx.is_array), aux, is_done, converged, carry[5] + 1)
+        return varying_like(following, start, args)
+
+    first = varying_like((start, state, aux, False, False, jnp.int32(0)), start, args)
+    y, state, aux, _, converged, steps = lax.while_loop(
+        lambda c: ~c[3] & (c[5] < max_steps), step, first
+    )
+    state, result = eqx.combine(state, static), optx.RESULTS.successful
+    y = solver.postprocess(function, y, aux, args, {}, state, tags, result)[0]
+    return FixedPoint(y, converged & jnp.isfinite(y).all(), steps)
 
 
 def fixed_point(
@@ -46,18 +102,12 @@ def fixed_point(
     """Solves y = function(y, args)[0]. Derivatives are NaN unless it converged.
 
     optimistix's own implicit adjoint raises on a failed lane, through a host callback, and gives
-    an unconverged solve a plausible gradient. So it only runs the loop.
+    an unconverged solve a plausible gradient. Its loop also fails the type check of `shard_map`.
+    So the solver is stepped here.
     """
-    solution = optx.fixed_point(
-        function,
-        solver,
-        lax.stop_gradient(start),
-        lax.stop_gradient(args),
-        has_aux=True,
-        max_steps=max_steps,
-        throw=False,
+    value, converged, steps = _iterate(
+        function, solver, *lax.stop_gradient((start, args)), max_steps
     )
-    converged = solution.result == optx.RESULTS.successful
 
     @jax.custom_jvp
     def attach(value: Vector, factor: Scalar, args: Any) -> Vector:
@@ -75,4 +125,4 @@ def fixed_point(
         return value, factor * tangent
 
     factor = jnp.where(converged, 1, jnp.nan).astype(start.dtype)
-    return FixedPoint(attach(solution.value, factor, args), converged, solution.stats["num_steps"])
+    return FixedPoint(attach(value, factor, args), converged, steps)

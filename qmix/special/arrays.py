@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 
 Numbers = Any
@@ -20,14 +21,39 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
 
 
+def varying_like(tree: Any, *others: Any) -> Any:
+    """Under `shard_map`, types a loop's first state as varying over the devices as `others` do."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    never = sum(jnp.zeros_like(leaf, np.int32, shape=()) for leaf in jax.tree.leaves(others)) != 0
+    return jax.tree.map(lambda leaf: lax.select(never, jnp.asarray(leaf), jnp.asarray(leaf)), tree)
+
+
 def as_array(value: Any) -> Numbers:
     """A floating array that stays in JAX or in NumPy, whichever it came from."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(float), np.nan)
     array = namespace(value).asarray(value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise ValueError("Complex values are not supported: give real and imaginary columns.")
+        raise ValueError("These values must be real, not complex.")
     return array if array.dtype in (np.float32, np.float64) else array.astype(float)
+
+
+def is_complex(value: Any) -> bool:
+    try:
+        return bool(namespace(value).iscomplexobj(value))
+    except ValueError:  # ragged, which the conversion to an array reports
+        return False
+
+
+def real_and_imaginary(value: Any) -> tuple[Numbers, Numbers]:
+    """Both parts of a complex array. Where either is NaN, so is the other."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.ma.filled(value, np.nan)
+    xp = namespace(value)
+    array = xp.asarray(value)
+    gap = xp.isnan(array)
+    return xp.where(gap, np.nan, array.real), xp.where(gap, np.nan, array.imag)
 
 
 def add_origin(origin: Numbers, offset: Numbers) -> Numbers:

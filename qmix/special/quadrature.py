@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from qmix.special.arrays import varying_like
+
 Values = Float[Array, "..."]
 
 QUADRATURE_NODES = 160
@@ -65,5 +67,5 @@ def locate(log_integrand: Callable[[Values], Values], start: Proposal) -> Propos
         new = Proposal(jnp.where(moving, center, old.center), jnp.where(moving, spread, old.spread))
         return new, moving & ((move > 0.8 * old.spread) | (spread < 0.5 * old.spread)), rounds + 1
 
-    state = (start, jnp.ones(start.center.shape, bool), 0)
+    state = (start, varying_like(jnp.ones(start.center.shape, bool), start), 0)
     return lax.while_loop(lambda state: state[1].any() & (state[2] < 24), refine, state)[0]

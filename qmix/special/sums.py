@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from qmix.special.arrays import varying_like
+
 
 def full_precision() -> Any:
     """GPUs and TPUs multiply float32 matrices in fewer bits unless told not to."""
@@ -30,7 +32,7 @@ def _stored(left: Array, right: Array) -> Array:
     shape = jnp.broadcast_shapes(left.shape[1:], right.shape[1:])
 
     def never(left: Array, right: Array) -> Array:
-        return jnp.zeros(shape, jnp.result_type(left, right))
+        return varying_like(jnp.zeros(shape, jnp.result_type(left, right)), left, right)
 
     return lax.cond(lax.optimization_barrier(jnp.array(True)), _written_out, never, left, right)
 

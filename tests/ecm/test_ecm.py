@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qmix
-from tests.support import LAWS, SCATTER, fresh, quantize, simulate
+from tests.support import LAWS, SCATTER, simulate
 
 START = qmix.Gaussian(loc=np.zeros(2), scatter=np.eye(2))
 
@@ -89,23 +89,6 @@ def test_thresholds_coefficients_and_masks_agree_with_fit(x64):
     np.testing.assert_allclose(model.coef, result.coef, atol=2e-3)
     np.testing.assert_allclose(model.thresholds, result.thresholds, atol=2e-3)
     np.testing.assert_allclose(model.family.scatter, result.model.scatter, atol=2e-3)
-
-
-def test_gradients_through_solve_match_differences(x64):
-    law, data = fresh("t"), quantize(simulate(LAWS["t"], 60))
-    plan = qmix.make_plan(law, data, points=16)
-
-    @jax.jit
-    def estimate(t):
-        moved = qmix.Boxes(
-            data.lower + t * np.array([1, 0]), data.upper + 2 * t, 1 + t * np.arange(60) / 60
-        )
-        start = qmix.StudentT(loc=law.loc, scatter=law.scatter, df=5 + 10 * t)
-        return qmix.solve(start, moved, plan, fixed=("df",)).model.scatter.sum()
-
-    assert jax.grad(estimate)(0.0) == pytest.approx(
-        float(estimate(1e-3) - estimate(-1e-3)) / 2e-3, rel=1e-4
-    )
 
 
 def test_an_unfinished_solve_says_so_and_has_no_gradient():

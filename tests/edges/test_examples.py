@@ -1,0 +1,43 @@
+import runpy
+
+import numpy as np
+import pytest
+
+from tests.support import EXAMPLES, ROOT
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / name))["main"]()
+
+
+def test_a_likelihood_head_beats_midpoints():
+    errors = run("train_network.py")
+    assert errors["likelihood"] < errors["midpoints"] / 3
+
+
+def test_learned_thresholds_are_the_known_optimum():
+    np.testing.assert_allclose(run("learn_thresholds.py"), [-0.9816, 0, 0.9816], atol=2e-3)
+
+
+@pytest.mark.slow
+def test_nuts_agrees_with_fit_within_monte_carlo_error():
+    from numpyro.diagnostics import effective_sample_size
+
+    draws, result = run("sample_posterior.py")
+    for name, values in draws.items():
+        values, error = np.asarray(values, float), getattr(result.stderr, name).item()
+        noise = effective_sample_size(values[None]) ** -0.5
+        assert noise < 0.07
+        assert abs(values.mean() - getattr(result.model, name).item()) < 3 * noise * error
+        assert values.std() == pytest.approx(error, rel=3 * noise)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.py")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_shows_pictures(path):
+    import jupytext
+    from nbclient import execute
+
+    notebook = execute(jupytext.read(path), cwd=str(path.parent), kernel_name="python3")
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
