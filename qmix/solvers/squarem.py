@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, final
 import jax
 import jax.numpy as jnp
 import optimistix as optx
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
@@ -17,12 +18,15 @@ Vector = Float[Array, " size"]
 
 _FIRST, _SECOND, _STABILISE, _VERIFY = range(4)
 _GROWTH = 4
+_SHORTEST = 1.01
 
 
 class _State(NamedTuple):
     phase: Int[Array, ""]
     origin: Vector
+    """The latest accepted point at which the map was evaluated."""
     objective: Scalar
+    """The objective there."""
     fallback: Vector
     """The latest plain iterate: where to go on from if an extrapolation fails."""
     step_length: Scalar
@@ -30,6 +34,10 @@ class _State(NamedTuple):
     residual: Scalar
     converged: Bool[Array, ""]
     failed: Bool[Array, ""]
+
+
+def _is_objective(aux: Any) -> bool:
+    return isinstance(aux, jax.Array) and aux.shape == () and jnp.issubdtype(aux, jnp.floating)
 
 
 class _AbstractIteration(optx.AbstractFixedPointSolver):
@@ -88,8 +96,32 @@ class PlainIteration(_AbstractIteration):
         point, image = ravel_pytree(y)[0], ravel_pytree(mapped)[0]
         failed = ~jnp.isfinite(image).all()
         fallback = jnp.where(failed, point, image)
-        converged = self._is_close(point, image)
-        return mapped, state._replace(fallback=fallback, converged=converged, failed=failed), aux
+        state = state._replace(
+            origin=point,
+            objective=aux.astype(point.dtype) if _is_objective(aux) else state.objective,
+            fallback=fallback,
+            converged=self._is_close(point, image),
+            failed=failed,
+        )
+        return mapped, state, aux
+
+
+def _nonnegative_length(origin: Vector, change: Vector, curve: Vector, length: Scalar) -> Scalar:
+    """Shortens a step until origin + 2 length change + length^2 curve has no negative entry."""
+    scale = jnp.maximum(origin, jnp.maximum(jnp.abs(change), jnp.abs(curve)))  # against underflow
+    x, r, v = origin / scale, change / scale, curve / scale
+    crossings = jnp.nan_to_num(x / (jnp.sqrt(r**2 - x * v) - r), nan=1.0, posinf=1.0)
+
+    def negative(length: Scalar) -> Bool[Array, " size"]:
+        return origin + 2 * length * change + length**2 * curve < 0
+
+    def shorten(length: Scalar) -> Scalar:
+        first = jnp.where(negative(length), crossings, length).min()
+        # Short of the boundary, because EM never leaves a zero.
+        return jnp.maximum(1, 1 + 0.99 * (jnp.minimum(first, length) - 1))
+
+    length = lax.while_loop(lambda a: (a > _SHORTEST) & negative(a).any(), shorten, length)
+    return jnp.where(length > _SHORTEST, length, 1)
 
 
 @final
@@ -106,9 +138,12 @@ class Squarem(_AbstractIteration):
             By default both are 1e-9 in float64 and 1e-5 in float32.
         norm: Combines the entries' scaled moves.
         slack: How far the objective may fall in a cycle. R's package uses 1.
+        nonnegative: Shorten an extrapolation that would make an entry negative. Sums that the
+            map keeps are kept anyway, so probability vectors then stay on the simplex.
     """
 
     slack: float = 0.0
+    nonnegative: bool = False
 
     def step(
         self, fn: Callable, y: PyTree, args: Any, options: dict, state: _State, tags: Any
@@ -119,7 +154,7 @@ class Squarem(_AbstractIteration):
         residual = jnp.linalg.norm(image - point)
         finite = jnp.isfinite(image).all()
 
-        if isinstance(aux, jax.Array) and aux.shape == () and jnp.issubdtype(aux, jnp.floating):
+        if _is_objective(aux):
             objective = aux.astype(point.dtype)
             rounding = 4 * jnp.finfo(aux.dtype).eps * jnp.abs(state.objective)
             worse = (phase == _VERIFY) & ~(objective >= state.objective - self.slack - rounding)
@@ -135,8 +170,12 @@ class Squarem(_AbstractIteration):
         curve = image - point - change
         ratio = jnp.linalg.norm(change) / jnp.linalg.norm(curve)
         proposed = jnp.clip(jnp.nan_to_num(ratio, nan=1.0), 1, longest)
+        if self.nonnegative:
+            proposed = _nonnegative_length(
+                state.origin, change, curve, jnp.where(second, proposed, 1)
+            )
         length = jnp.where(second, proposed, state.step_length)
-        leaps = second & (length > 1.01)
+        leaps = second & (length > _SHORTEST)
 
         at_limit = length == longest
         longest = jnp.where(rejected & at_limit, jnp.maximum(1, longest / _GROWTH), longest)
@@ -150,17 +189,18 @@ class Squarem(_AbstractIteration):
             image,
         )
         stabilised = (phase == _STABILISE) & ~rejected
+        converged = plain & self._is_close(point, image)
         state = _State(
             jnp.select([begins, leaps, stabilised], [_SECOND, _STABILISE, _VERIFY], _FIRST).astype(
                 jnp.int32
             ),
-            jnp.where(begins, point, state.origin),
-            jnp.where(begins, objective, state.objective),
+            jnp.where(begins | converged, point, state.origin),
+            jnp.where(begins | converged, objective, state.objective),
             jnp.where(plain & finite, image, state.fallback),
             length,
             longest,
             jnp.where(second, residual, state.residual),
-            plain & self._is_close(point, image),
+            converged,
             plain & ~finite,
         )
         return unravel(following), state, aux

@@ -68,3 +68,20 @@ def test_a_failed_lane_stays_in_its_lane():
     solution = jax.vmap(lambda start: run(qmix.Squarem(), start))(starts)
     np.testing.assert_array_equal(solution.result == optx.RESULTS.successful, [True, False])
     np.testing.assert_allclose(solution.value[0], ANSWER, atol=1e-5)
+
+
+@pytest.mark.parametrize("nonnegative", [False, True])
+def test_extrapolation_can_be_kept_on_the_simplex(nonnegative):
+    def sharpen(shares, _):
+        return shares**1.05 / (shares**1.05).sum(), shares.max()
+
+    solver, start = qmix.Squarem(nonnegative=nonnegative), jnp.array([0.4, 0.35, 0.25])
+
+    def step(carry, _):
+        y, state, _ = solver.step(sharpen, carry[0], None, {}, carry[1], frozenset())
+        return (y, state), y
+
+    state = solver.init(sharpen, start, None, {}, None, None, frozenset())
+    _, visited = jax.lax.scan(step, (start, state), length=40)
+    np.testing.assert_allclose(visited.sum(1), 1, atol=1e-8)
+    assert (visited.min() >= 0) == nonnegative

@@ -1,4 +1,4 @@
-"""Pictures of a fit. Each function returns a matplotlib figure; `savefig` writes it."""
+"""Pictures of a fit."""
 
 import math
 
@@ -8,25 +8,14 @@ from qmix.data.boxes import Boxes
 from qmix.estimation.margins import Margin, margins
 from qmix.estimation.result import Fit
 from qmix.families.names import name_of
-
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure, SubFigure
-    from matplotlib.ticker import MaxNLocator
-except ImportError as error:
-    raise ImportError("Plots need matplotlib: pip install matplotlib") from error
+from qmix.plot.canvas import Axes, Figure, SubFigure, draw_trace, literal, new_figure
 
 _MOST_PANELS = 30
 _MOST_ANNOTATED = 10
 
 
-def _literal(text: object) -> str:
-    """Dollar signs would turn a name into a formula."""
-    return str(text).replace("$", r"\$")
-
-
 def _names(fit: Fit) -> list[str]:
-    return [_literal(name) for name in fit.names or range(fit.model.dim)]
+    return [literal(name) for name in fit.names or range(fit.model.dim)]
 
 
 def _draw_margin(axes: Axes, margin: Margin, name: str) -> None:
@@ -41,7 +30,7 @@ def _draw_margin(axes: Axes, margin: Margin, name: str) -> None:
         linewidth=0.8,
         label="fitted",
     )
-    labels = [_literal(label) for label in margin.labels]
+    labels = [literal(label) for label in margin.labels]
     every = math.ceil(len(labels) / 9)
     is_long = sum(map(len, labels[::every])) > 28
     axes.set_xticks(
@@ -93,37 +82,18 @@ def _draw_correlation(axes: Axes, fit: Fit) -> None:
     axes.figure.colorbar(image, ax=axes, shrink=0.8)
 
 
-def _draw_trace(axes: Axes, fit: Fit) -> None:
-    axes.plot(np.arange(1, len(fit.trace) + 1), fit.trace, "o-", markersize=3.5, color="#31577f")
-    axes.set(xlabel="accepted step", ylabel="log-likelihood", title=f"Convergence: {fit.status}")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.ticklabel_format(axis="y", useOffset=False)
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def _figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained", dpi=130)
-
-
 def shares(fit: Fit, data: Boxes) -> Figure:
     """Each column's observed against fitted cell shares. Exact values are put in bins."""
     lines, across = _panel_grid(fit)
-    figure = _figure(max(2.8 * across, 5), 2.6 * lines + 0.8)
+    figure = new_figure(max(2.8 * across, 5), 2.6 * lines + 0.8)
     _draw_shares(figure, fit, data)
     return figure
 
 
 def correlation(fit: Fit) -> Figure:
     """The fitted correlation matrix."""
-    figure = _figure(6, 5)
+    figure = new_figure(6, 5)
     _draw_correlation(figure.subplots(), fit)
-    return figure
-
-
-def trace(fit: Fit) -> Figure:
-    """The log-likelihood after each accepted step. It jumps where the points were raised."""
-    figure = _figure(5, 3.5)
-    _draw_trace(figure.subplots(), fit)
     return figure
 
 
@@ -131,11 +101,11 @@ def overview(fit: Fit, data: Boxes) -> Figure:
     """The shares, the correlation and the trace in one figure."""
     lines, across = _panel_grid(fit)
     heights = [2.6 * lines + 0.8, 4.2 if fit.model.dim > 1 else 2.6]
-    figure = _figure(max(2.6 * across, 9 if fit.model.dim > 1 else 6), sum(heights))
+    figure = new_figure(max(2.6 * across, 9 if fit.model.dim > 1 else 6), sum(heights))
     top, bottom = figure.subfigures(2, 1, height_ratios=heights)  # pyright: ignore
     _draw_shares(top, fit, data)
     panels = bottom.subplots(1, min(fit.model.dim, 2), squeeze=False)[0]
     if fit.model.dim > 1:
         _draw_correlation(panels[0], fit)
-    _draw_trace(panels[-1], fit)
+    draw_trace(panels[-1], fit)
     return figure

@@ -1,0 +1,7 @@
+"""Pictures of results. Each function returns a matplotlib figure; `savefig` writes it."""
+
+from qmix.plot.canvas import trace
+from qmix.plot.fits import correlation, overview, shares
+from qmix.plot.pmf import classes
+
+__all__ = ["classes", "correlation", "overview", "shares", "trace"]
