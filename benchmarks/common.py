@@ -3,9 +3,11 @@
 import json
 import os
 import platform
+import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -73,6 +75,11 @@ def use_one_core():
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
+def peak_gib():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**30 if sys.platform == "darwin" else 2**20)
+
+
 def describe_machine():
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     device = jax.devices()[0].device_kind
@@ -89,3 +96,14 @@ def run_r(script, *arguments):
         -1
     ]
     return json.loads(last[last.index("{") :])
+
+
+def mvtnorm(data, points):
+    """R's seconds, without starting it or reading the files, and its estimates. None without R."""
+    with tempfile.TemporaryDirectory() as folder:
+        for side in ("lower", "upper"):
+            np.savetxt(Path(folder, f"{side}.csv"), getattr(data, side), delimiter=",")
+        if run_r("mvtnorm_fit.R", folder, f"M={points}", "rowshift=1") is None:
+            return None
+        found = json.loads(Path(folder, "mvtnorm.json").read_text())
+    return found["seconds"], {"loc": found["mean"], "scatter": found["covariance"]}

@@ -3,12 +3,11 @@
 python benchmarks/scale.py
 """
 
-import resource
 import subprocess
 import sys
 
 import jax
-from common import QUARTILES, autoregressive, describe_machine, laws, simulate, timed
+from common import QUARTILES, autoregressive, describe_machine, laws, peak_gib, simulate, timed
 
 import qmix
 
@@ -18,9 +17,7 @@ def measure(rows):
     qmix.fit(qmix.Gaussian, simulate(law, QUARTILES, 5000, 1))
     data = simulate(law, QUARTILES, rows, 0)
     seconds, fit = timed(qmix.fit, qmix.Gaussian, data)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**30 if sys.platform == "darwin" else 2**20
-    )
+    peak = peak_gib()
     plan = qmix.make_plan(law, data, points=16)
     step = min(
         timed(lambda: jax.block_until_ready(qmix.ecm_step(law, data, plan)))[0] for _ in range(3)

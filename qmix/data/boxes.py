@@ -1,6 +1,5 @@
 """The one form that all data take."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -19,6 +18,7 @@ from qmix.special.arrays import (
     is_traced,
     namespace,
     real_and_imaginary,
+    replaced,
 )
 
 Kind = Literal["exact", "gaps", "cells"]
@@ -76,6 +76,9 @@ class Boxes(eqx.Module):
     levels: tuple[tuple | None, ...] = eqx.field(static=True)
     kind: Kind = eqx.field(static=True)
     is_complex: bool = eqx.field(static=True)
+
+    # Equinox wraps each method call in a new module, which would be a fifth of a small fit.
+    __getattribute__ = object.__getattribute__
 
     def __init__(
         self,
@@ -196,13 +199,12 @@ class Boxes(eqx.Module):
 
     def replace(self, **changes: Any) -> "Boxes":
         """A copy with some attributes changed, unchecked."""
-        changed = copy.copy(self)
-        for name, value in changes.items():
-            object.__setattr__(changed, name, value)
-        return changed
+        return replaced(self, changes)
 
     def take(self, rows: Any) -> "Boxes":
         """The rows at some indices, or in a slice."""
+        if isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and namespace(self) is np:
+            return jax.tree.map(lambda leaf: leaf.take(rows, 0), self)  # faster than indexing
         return jax.tree.map(lambda leaf: leaf[rows], self)
 
     def select(self, columns: Sequence[int]) -> "Boxes":

@@ -1,38 +1,53 @@
 """Merging equal rows, so that each distinct box is integrated once."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from qmix.data.boxes import Boxes
 
+_SLAB = 8192
+"""Rows at a time, so that what is computed of them stays in the cache."""
 
-def _mix(keys: np.ndarray) -> np.ndarray:
-    keys = (keys ^ (keys >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-    return keys ^ (keys >> np.uint64(29))
+
+@functools.cache
+def _multipliers(seed: int, count: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
+
+
+def _hashes(table: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+    bits = (table + 0.0).view(np.uint64)  # -0.0 becomes 0.0
+    return (bits ^ (bits >> np.uint64(31))) @ multipliers
+
+
+def _by_slabs(function: Callable[[slice], np.ndarray], count: int) -> np.ndarray:
+    return np.concatenate([function(slice(at, at + _SLAB)) for at in range(0, count or 1, _SLAB)])
 
 
 def distinct_rows(*tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first row of each kind in float64 tables, in order, and each row's kind."""
-    keys = np.zeros(len(tables[0]), np.uint64)
-    for table in tables:
-        for column in table.T:
-            keys = _mix(keys + (column + 0.0).view(np.uint64))  # -0.0 becomes 0.0
+    odd = [_multipliers(k, table.shape[1]) for k, table in enumerate(tables)]
+    keys = _by_slabs(
+        lambda rows: np.sum([_hashes(t[rows], m) for t, m in zip(tables, odd)], 0), len(tables[0])
+    )
     order = np.argsort(keys)
     # Equal keys only suggest equal rows, so their rows are compared.
     suspects = np.flatnonzero(keys[order[1:]] == keys[order[:-1]])
-    same = np.ones(len(suspects), bool)
-    for table in tables:
-        for column in table.T:
-            same &= column[order[suspects]] == column[order[suspects + 1]]
+
+    def are_same(part: slice) -> np.ndarray:
+        one, next_one = order[suspects[part]], order[suspects[part] + 1]
+        return np.all([(t.take(one, 0) == t.take(next_one, 0)).all(1) for t in tables], 0)
+
+    same = _by_slabs(are_same, len(suspects))
     is_new = np.ones(len(keys), bool)
     is_new[suspects[same] + 1] = False
     first = np.minimum.reduceat(order, np.flatnonzero(is_new))
-    rank = np.argsort(first)
-    kinds = np.empty(len(keys), np.intp)
-    kinds[order] = np.argsort(rank)[np.cumsum(is_new) - 1]
-    return first[rank], kinds
+    is_first, kinds = np.zeros(len(keys), bool), np.empty(len(keys), np.intp)
+    is_first[first] = True
+    kinds[order] = (np.cumsum(is_first) - 1)[first][np.cumsum(is_new) - 1]
+    return np.flatnonzero(is_first), kinds
 
 
 def _distinct_weights(data: Boxes, *labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

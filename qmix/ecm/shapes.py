@@ -1,6 +1,7 @@
 """Coordinates for the shape parameters that are being estimated."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -38,15 +39,15 @@ class ShapeChart:
         anchor = next(name for name in free if shapes[name].scaling) if redundant else None
         return ShapeChart(family, tuple(name for name in free if name != anchor), anchor)
 
-    @property
+    @functools.cached_property
     def shapes(self) -> dict[str, Shape]:
         return shapes_of(self.family)
 
-    @property
+    @functools.cached_property
     def box(self) -> Float[np.ndarray, "2 free"]:
         return np.array([self.shapes[name].box for name in self.free]).reshape(-1, 2).T
 
-    @property
+    @functools.cached_property
     def starts(self) -> Float[np.ndarray, " free"]:
         """The coordinates of each parameter's default start."""
         shapes = [self.shapes[name] for name in self.free]

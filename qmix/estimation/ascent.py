@@ -94,14 +94,15 @@ class Ascent:
     def _size(self, step: Vectors, score: Vectors) -> float:
         """A step's length in standard errors: over all parameters, or in one shape if longer."""
         curvature = self.curvature
-        axes = self.chart.shape_axes
+        is_free = self.limits == 0
         is_weak = (curvature.values < WEAK) & ~curvature.flat & bool(len(self.limits))
         return max(
             math.sqrt(max(score @ step, 0) / max(self.chart.free_count, 1)),
             math.sqrt(curvature.mean_square(curvature.without(step, curvature.flat))),
             # The quadratic model is least to be trusted where the standard errors are wide.
             2 * float(np.linalg.norm((curvature.into(step) * np.sqrt(curvature.values))[is_weak])),
-            *(abs(a @ step) / (2 * curvature.deviation(a)) for a in axes[self.limits == 0]),
+            *np.abs(step[self.chart.at["shape"]][is_free])
+            / (2 * curvature.shape_deviations[is_free]),
         )
 
     def _bend(self, step: Vectors) -> float:
@@ -129,7 +130,9 @@ class Ascent:
 
         step, damping = solve(0.0), 0.0
         size = self._size(step, score)
-        if len(self.limits):  # secants can overstate a weak curvature, and so hide a long way to go
+        if (
+            len(self.limits) and self.secants.pairs
+        ):  # secants can overstate a weak curvature, and so hide a long way to go
             size = max(size, self._size(self.space.project(curvature.solve(score)), score))
         while np.linalg.norm(step) > self.radius or (target := point.moved(step)) is None:
             damping = max(1.5 * damping, 0.1 * curvature.values.min())

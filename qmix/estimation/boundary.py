@@ -17,8 +17,7 @@ _PATIENCE = 15
 
 def weakest_axis(point: Point) -> tuple[float, np.ndarray, Vectors]:
     """The correlation's least eigenvalue, its vector, and the unit whitened step that grows it."""
-    chart, chol = point.chart, point.standard.law.chol
-    left, values, right = np.linalg.svd(chol)
+    chart, (left, values, right) = point.chart, point.principal_axes
     direction = np.zeros(chart.size)
     square = right[-1][chart.row] * right[-1][chart.column]
     direction[chart.at["scatter"]] = square * math.sqrt(2) / chart.root_two
@@ -119,8 +118,8 @@ class Lookout:
             target = ascent.here.point.moved(
                 -0.75 / math.sqrt(2) * allowed / max(allowed @ direction, 1e-9)
             )
-            if target is None:
-                break
+            if target is None or weakest_axis(target)[0] > least / 2:
+                break  # what is held, or the structure, keeps the scatter from shrinking
             trial = ascent.read(target, with_information=True)
             if not (trial.is_finite and trial.log_likelihood > best - 0.01):
                 margin = 0.01 + 3 * trial.log_likelihood_error

@@ -108,9 +108,8 @@ class Chart:
         self.shape_axes = np.eye(sizes["shape"], self.size, self.at["shape"].start)
         self.linear = slice(0, self.at["skew"].stop)
         self.design_root = _design_root(setup)
-        self.linear_root = np.asarray(
-            linalg.block_diag(self.design_root, *[1.0] * ("skew" in held))
-        )
+        self.linear_root = np.eye(self.linear.stop // dim)
+        self.linear_root[: len(self.design_root), : len(self.design_root)] = self.design_root
         self.threshold_root = _threshold_root(setup)
 
         # A form keeps its own held variances.
@@ -197,7 +196,7 @@ class Point:
         if not setup.shape_chart.shapes:
             return np.zeros((*self.shape.shape[:-1], 0, 0)), {}, setup.template.family.mixing(), 1.0
         find = _shape_at if self.shape.ndim == 1 else _stacked_shapes
-        return jax.device_get(find(setup.shape_chart, self.shape, setup.template.family))
+        return jax.tree.map(np.asarray, find(setup.shape_chart, self.shape, setup.template.family))
 
     @property
     def shape_jacobian(self) -> Matrix:
@@ -210,6 +209,11 @@ class Point:
     @functools.cached_property
     def root(self) -> Matrix:
         return self.standard.law.chol * self.standard.scale[..., None]
+
+    @functools.cached_property
+    def principal_axes(self) -> tuple[Matrix, np.ndarray, Matrix]:
+        """The singular value decomposition of the correlation's Cholesky factor."""
+        return np.linalg.svd(self.standard.law.chol)
 
     @functools.cached_property
     def threshold_root(self) -> Matrix:

@@ -52,7 +52,7 @@ class Curvature:
     def __init__(self, reading: Reading, space: Subspace, sample: Sample):
         assert reading.information is not None
         self.point, self.space, self.information = reading.point, space, reading.information
-        self.vectors = None
+        self.vectors, self._judged = None, None
         values = _capped(reading.information, sample)
         if values.ndim == 2 or space.is_allowed:
             values, self.vectors = space.eigen(_shrunk(values, sample))
@@ -110,8 +110,19 @@ class Curvature:
         """Each step's mean square over the parameters, in their standard errors."""
         return self.point.to_natural(steps) ** 2 @ self._precision
 
+    @functools.cached_property
+    def shape_deviations(self) -> np.ndarray:
+        return np.array([self.deviation(axis) for axis in self.point.chart.shape_axes])
+
     def integration_error(self, reading: Reading) -> float:
         """The root mean square distance that noise and bias put between two maxima."""
+        if not reading.noise.any():
+            return 0.0
+        if self._judged is None or self._judged[0] is not reading:
+            self._judged = reading, self._integration_error(reading)
+        return self._judged[1]
+
+    def _integration_error(self, reading: Reading) -> float:
         noise, bias = (
             self.solve(self.without(self.space.project(part), self.flat))
             for part in (reading.noise, reading.bias)

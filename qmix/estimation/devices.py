@@ -39,6 +39,7 @@ class Placement:
     widest: int = 1
     has_float64: bool = True
     hosts: int = 1
+    is_default_cpu: bool = False
 
     def width(self, batches: int, entries_each: int) -> int:
         needed = 1 << (-(-max(batches, 1) // len(self.devices)) - 1).bit_length()
@@ -50,6 +51,8 @@ class Placement:
 
     def put(self, tree: Any) -> Any:
         """Splits the first axis over the devices."""
+        if self.is_default_cpu:
+            return tree  # it reads NumPy's memory
         if len(self.devices) == 1:
             return jax.device_put(tree, self.devices[0])
         return jax.device_put(tree, NamedSharding(self.mesh, PartitionSpec(_AXIS)))
@@ -83,8 +86,8 @@ class Placement:
 
 def placement_for(mesh: Mesh | None) -> Placement:
     """On this process's part of a mesh, or on the default device."""
+    chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
     if mesh is None:
-        chosen = jax.config.values["jax_default_device"]
         is_device = chosen is not None and not isinstance(chosen, str)
         devices, hosts = (chosen if is_device else jax.local_devices(backend=chosen)[0],), 1
     elif not isinstance(mesh, Mesh):
@@ -96,7 +99,8 @@ def placement_for(mesh: Mesh | None) -> Placement:
             raise ValueError("The mesh must hold devices of this process alone, or of every one.")
     platform = devices[0].platform
     widest = 1 if platform == "cpu" else _ACCELERATOR_WIDTH
-    return Placement(devices, widest, platform in ("cpu", "gpu"), hosts)
+    is_default_cpu = platform == "cpu" and mesh is None and chosen is None
+    return Placement(devices, widest, platform in ("cpu", "gpu"), hosts, is_default_cpu)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -44,15 +45,17 @@ def _score_slopes(sample: Sample, point: Point, directions: Vectors, central: bo
     length = 0.01 if sample.dtype == np.float32 else 1e-4
     sides = (1, -1) if central else (1,)
     base = None if central else sample.read(point).score
-    slopes = np.empty_like(directions)
-    for k, direction in enumerate(directions):
-        size = length
-        while any(point.moved(side * size * direction) is None for side in sides):
-            size /= 4
-        targets = [point.moved(side * size * direction) for side in sides]
-        scores = [point.rebase(sample.read(t).score, t) for t in targets if t is not None]
-        slopes[k] = ((scores[1] if central else base) - scores[0]) / (size * len(sides))
-    return slopes
+    sizes = np.full(len(directions), length)
+
+    def targets() -> Iterator[Any]:
+        for k, direction in enumerate(directions):
+            while None in (moved := [point.moved(side * sizes[k] * direction) for side in sides]):
+                sizes[k] /= 4
+            yield from moved
+
+    scores = np.array([point.rebase(score, target) for target, score in sample.scores(targets())])
+    scores = scores.reshape(len(directions), len(sides), point.chart.size)
+    return ((scores[:, 1] if central else base) - scores[:, 0]) / (sizes[:, None] * len(sides))
 
 
 def _steps_at(summit: Summit) -> Subspace:

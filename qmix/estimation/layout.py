@@ -155,10 +155,17 @@ def fill(lanes: np.ndarray, shares: np.ndarray, chunks: int) -> tuple[np.ndarray
 
 
 def as_round(rows: Any, rank: np.ndarray, shares: np.ndarray, batches: int, dtype: Any) -> Round:
-    """From rows that lie end to end."""
+    """From rows that lie end to end. Chunks that are not in use may be left off."""
     shape = (batches, shares.size // batches, LANES)
-    split = jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[rank.ndim :]), rows)
-    return Round(rounded(split, dtype), rank.reshape(shape), shares.reshape(shape[:2]))
+
+    def split(leaf: np.ndarray) -> np.ndarray:
+        tail = leaf.shape[rank.ndim :]
+        whole = np.zeros(rank.shape + tail, dtype if leaf.dtype.kind == "f" else leaf.dtype)
+        whole[: len(leaf)] = leaf
+        return whole.reshape(shape + tail)
+
+    with np.errstate(over="ignore"):
+        return Round(jax.tree.map(split, rows), rank.reshape(shape), shares.reshape(shape[:2]))
 
 
 def _rounds(
@@ -169,8 +176,9 @@ def _rounds(
     for start in range(0, len(shares), chunks):
         used = lanes[start * LANES : (start + chunks) * LANES]
         index, rank, leads, padded = fill(used, shares[start : start + chunks], chunks)
-        rows = origin.rows(data.take(members[index]))
-        rows = rows.replace(weights=rows.weights * leads, kind=kind)
+        visited = slice(int((padded >= 0).sum()) * LANES)
+        rows = origin.rows(data.take(members[index[visited]]))
+        rows = rows.replace(weights=rows.weights * leads[visited], kind=kind)
         yield as_round(rows, rank, padded, batches, dtype)
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from qmix.data.boxes import Boxes
+from qmix.data.boxes import Boxes, Kind
 from qmix.data.pilot import Scan
 from qmix.estimation.chart import Point
 from qmix.estimation.devices import Placement, program
@@ -26,10 +26,12 @@ from qmix.estimation.sweep import (
     plan_batch,
     score_batch,
 )
+from qmix.families.student import StudentT
 
 _SHAPE_SLOTS = 3
 """Every mixture is scored as if it had this many shapes and a skew, to share one program."""
-DENSE_SIZE = 1500
+_DENSE_SIZE = 1500
+_SEED_STRIDES = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 _BIAS_LEFT = 0.3
 """The share of the removed bias that is counted as remaining. See benchmarks/accuracy.py."""
 
@@ -89,6 +91,11 @@ def reading_at(point: Point, sums: Sums, log_jacobian: Any) -> Reading:
     )
 
 
+def needs_plan(kind: Kind, point: Point) -> bool:
+    """One column needs only a proposal for z, if that is continuous."""
+    return kind == "cells" and (point.chart.dim > 1 or point.standard.law.mixing.is_continuous)
+
+
 def choose_method(data: Boxes, start: Point, placement: Placement) -> tuple[Any, Options]:
     """The precision of the kernels, and their options, for merged rows."""
     is_simulated = data.kind == "cells" and data.dim > 1
@@ -98,7 +105,8 @@ def choose_method(data: Boxes, start: Point, placement: Placement) -> tuple[Any,
         narrowest < 0.35 or data.rows <= 1024 or data.is_exact.any() or data.is_missing.mean() > 0.1
     )
     dtype = np.float32 if single or not placement.has_float64 else np.float64
-    return dtype, Options(reorder, start.chart.size <= DENSE_SIZE)
+    is_student = isinstance(start.chart.setup.template.family, StudentT) and dtype == np.float64
+    return dtype, Options(reorder, start.chart.size <= _DENSE_SIZE, is_student)
 
 
 class Sample:
@@ -121,11 +129,12 @@ class Sample:
         self.on_pass, self.placement, self.level = on_pass, placement, 1.0
         is_whole = isinstance(data, Boxes) and placement.hosts == 1
         described = data if is_whole and isinstance(data, Boxes) else chart.setup.data
-        self.needs_plan = described.kind == "cells"
-        self.is_simulated = self.needs_plan and chart.dim > 1
+        self.is_simulated = described.kind == "cells" and chart.dim > 1
+        self.needs_plan = needs_plan(described.kind, start)
         self.dtype, self.options = method or choose_method(described, start, placement)
         self.origin = Origin.at(start.standard, described.is_ordinal, chart.design_root)
-        self._seed = [seed, jax.process_index()] if placement.hosts > 1 else [seed]
+        host = jax.process_index() if placement.hosts > 1 else 0
+        self._seed = np.random.SeedSequence([seed, host]).generate_state(2)
 
         entries = chart.size * (chart.size * self.options.dense + 16 * LANES)
         width = placement.width(-(-data.rows // (CHUNKS * LANES)), entries)
@@ -178,39 +187,43 @@ class Sample:
             yield from lay_out_slab(slab, table, self._batches, self.dtype)
 
     def _planned(self, each: Round) -> Any:
-        if each.kind != "cells":
+        if each.kind != "cells" or not self.needs_plan:
             return None
         standard, options = self._planned_at
-        run = program(plan_batch, options, self.placement, summed=False)
+        run = program(
+            plan_batch, Options(options.reorder, dense=False), self.placement, summed=False
+        )
         return run(standard, Batch(each.rows, each.blocks(1)))
 
     def plan(self, point: Point) -> None:
-        standard = request_at(point, self.origin, False, self.dtype).standard
-        self._planned_at = standard, self.options
+        if self.needs_plan:
+            standard = request_at(point, self.origin, False, self.dtype).standard
+            self._planned_at = standard, self.options
         self._plans = list(self.placement.map(self._planned, self._rounds))
+
+    def scores(self, points: Iterable[Point]) -> Iterator[tuple[Point, np.ndarray]]:
+        """The score at each point. Where a pass cannot fill the cores, passes run side by side."""
+        run = self.placement.map if len(self._rounds) == 1 and self.work() > 1e5 else map
+        return run(lambda point: (point, self.read(point).score), points)
 
     def read(self, point: Point, with_information: bool = False) -> Reading:
         request = request_at(point, self.origin, with_information, self.dtype)
-        run = program(
-            score_batch, self.options._replace(reorder=False), self.placement, summed=True
-        )
-        rng = np.random.default_rng(self._seed)
 
-        def with_seeds(index: int, each: Round) -> tuple[int, Round, np.ndarray]:
-            return index, each, rng.integers(2**32, size=(self._batches, 2), dtype=np.uint32)
-
-        def score(task: tuple[int, Round, np.ndarray]) -> tuple[Sums, int]:
-            index, each, seeds = task
+        def score(task: tuple[int, Round]) -> tuple[Sums, int]:
+            index, each = task
+            numbers = np.arange(index * self._batches, (index + 1) * self._batches, dtype=np.uint32)
+            seeds = self._seed + numbers[:, None] * _SEED_STRIDES
             each = self._put(each) if self._stream else each
             plan = self._planned(each) if self._stream else self._plans[index]
             batch = Batch(each.rows, each.blocks(self.level), each.ranks, plan, seeds)
-            return run(request, batch), np.count_nonzero(batch.blocks)
+            run = program(
+                score_batch, self.options.for_scores(each.kind), self.placement, summed=True
+            )
+            return run(request, batch), int(np.count_nonzero(batch.blocks))
 
-        tasks: Iterable = (
-            with_seeds(*t) for t in enumerate(self._streamed() if self._stream else self._rounds)
-        )
+        tasks = enumerate(self._streamed()) if self._stream else list(enumerate(self._rounds))
         names, totals, done = Sums._fields[: 4 + with_information], {}, 0
-        for sums, chunks in self.placement.map(score, tasks if self._stream else list(tasks)):
+        for sums, chunks in self.placement.map(score, tasks):
             for name, part in zip(names, sums):
                 totals[name] = totals.get(name, 0.0) + np.asarray(part, np.float64)
             self.on_pass(min((done := done + chunks) / self._chunks, 0.999))

@@ -25,10 +25,15 @@ class _Cells(NamedTuple):
     point: Vector
     weight: Vector
     column: np.ndarray
+    starts: np.ndarray
+    """The index of each column's first cell. Its weights sum to 1, unless it is empty."""
 
-    def column_means(self, values: np.ndarray, dim: int) -> Vector:
-        total = np.bincount(self.column, self.weight, dim)
-        return np.bincount(self.column, self.weight * values, dim) / np.maximum(total, 1e-300)
+    def column_means(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(self.weight * values, self.starts)
+
+    def with_bounds(self, lower: Vector, upper: Vector) -> "_Cells":
+        points = _inner_points(lower, upper, self.column, self.starts)
+        return self._replace(lower=lower, upper=upper, point=points)
 
 
 def representative(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
@@ -37,16 +42,15 @@ def representative(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     return (low + np.where(np.isinf(upper), low, upper)) / 2
 
 
-def _inner_points(lower: Vector, upper: Vector, column: np.ndarray) -> Vector:
+def _inner_points(lower: Vector, upper: Vector, column: np.ndarray, starts: np.ndarray) -> Vector:
     """A point of each cell that ignores a column's outermost ends, where 1e30 may mean infinity."""
     is_cell, seen = lower < upper, np.isfinite(lower) | np.isfinite(upper)
-    starts = np.searchsorted(column, np.arange(column[-1] + 1))
     least = np.minimum.reduceat(np.where(seen, lower, np.inf), starts)[column]
     most = np.maximum.reduceat(np.where(seen, upper, -np.inf), starts)[column]
     low = np.where(is_cell & (lower == least), -np.inf, lower)
     high = np.where(is_cell & (upper == most), np.inf, upper)
     spans = np.isinf(low) & np.isinf(high)
-    return np.where(spans, representative(lower, upper), representative(low, high))
+    return representative(np.where(spans, lower, low), np.where(spans, upper, high))
 
 
 def _distinct_cells(
@@ -69,15 +73,17 @@ def _distinct_cells(
     index[order] = np.cumsum(is_new) - 1
     low, high, column = low[starts], high[starts], starts // rows
     weight = np.bincount(index, shares) * (np.isfinite(low) | np.isfinite(high))
-    cells = _Cells(low, high, _inner_points(low, high, column), weight, column)
+    starts = np.flatnonzero(starts % rows == 0)
+    weight /= np.maximum(np.add.reduceat(weight, starts), 1e-300)[column]
+    cells = _Cells(low, high, low, weight, column, starts).with_bounds(low, high)
     cells = _censor_tails(cells) if robust else cells
     return cells, index.reshape(*lead, dim, rows).mT
 
 
 def _censor_tails(cells: _Cells) -> _Cells:
     """So that outliers do not set the scale of a heavy-tailed law."""
-    low, high, points, weight, column = cells
-    order, totals = np.lexsort((points, column)), np.bincount(column, weight)
+    low, high, points, weight, column, _ = cells
+    order, totals = np.lexsort((points, column)), cells.column_means(np.ones(1))
     targets = np.cumsum(totals) - totals * np.array([[1 - _TAIL_SHARE], [_TAIL_SHARE]])
     places = np.minimum(np.searchsorted(np.cumsum(weight[order]), targets), len(order) - 1)
     least, most = points[order[places]][:, column]
@@ -86,7 +92,7 @@ def _censor_tails(cells: _Cells) -> _Cells:
         np.where(below, -np.inf, np.where(above, most, low)),
         np.where(above, np.inf, np.where(below, least, high)),
     )
-    return _Cells(low, high, _inner_points(low, high, column), weight, column)
+    return cells.with_bounds(low, high)
 
 
 def _hermite_means(cells: _Cells, mean: Vector, deviation: Vector, terms: int) -> list[Vector]:
@@ -95,43 +101,44 @@ def _hermite_means(cells: _Cells, mean: Vector, deviation: Vector, terms: int) -
         np.clip((bound - mean[cells.column]) / deviation[cells.column], -1e3, 1e3)
         for bound in (cells.lower, cells.upper)
     )
-    narrow = b - a < 1e-4
-    middle = (a + b) / 2
-    b = np.where(narrow, a + 1, b)
-    flip = middle > 0
-    log_top = special.log_ndtr(np.where(flip, -a, b))
-    log_mass = log_top + np.log(-np.expm1(special.log_ndtr(np.where(flip, -b, a)) - log_top))
-    points = np.stack([a, b, middle])
-    edge = np.exp(-(points[:2] ** 2) / 2 - LOG_SQRT_2PI - log_mass)
-    previous, current, means = np.ones_like(points), points, []
-    for k in range(1, terms + 1):
-        means.append(np.where(narrow, current[2], previous[0] * edge[0] - previous[1] * edge[1]))
-        previous, current = current, points * current - k * previous
+    middle, wide = (a + b) / 2, np.flatnonzero(b - a >= 1e-4)
+    ends = np.array([a[wide], b[wide]])
+    bottom, top = special.log_ndtr(np.where(middle[wide] > 0, -ends[::-1], ends))
+    edge = np.exp(-(ends**2) / 2 - LOG_SQRT_2PI - top) / -np.expm1(bottom - top)
+    # A narrow cell's mean of He_k is that at its middle; a wide one's needs He_(k-1) at its ends.
+    means = _hermite(middle, terms + 1)[1:]
+    for at_middle, at_ends in zip(means, _hermite(ends, terms)):
+        at_middle[wide] = at_ends[0] * edge[0] - at_ends[1] * edge[1]
     return means
+
+
+def _hermite(x: np.ndarray, count: int) -> list[np.ndarray]:
+    values = [np.ones_like(x), x]
+    for k in range(1, count - 1):
+        values.append(x * values[k] - k * values[k - 1])
+    return values[:count]
 
 
 def _margins(
     cells: _Cells,
     held_mean: Vector,
     held_deviation: Vector,
-    tolerance: float = 1e-3,
+    *,
+    tolerance: float,
     rounds: int = 25,
 ) -> tuple[Vector, Vector]:
     """Each column's Gaussian fit, by scoring. NaN marks a value that is not held."""
-    dim = len(held_mean)
     free_mean, free_deviation = np.isnan(held_mean), np.isnan(held_deviation)
     points = cells.point
-    mean = np.where(free_mean, cells.column_means(points, dim), held_mean)
-    deviation = np.sqrt(cells.column_means((points - mean[cells.column]) ** 2, dim))
+    mean = np.where(free_mean, cells.column_means(points), held_mean)
+    deviation = np.sqrt(cells.column_means((points - mean[cells.column]) ** 2))
     deviation = np.where(free_deviation, np.where(deviation > 0, deviation, 1), held_deviation)
     for _ in range(rounds):
         first, second = _hermite_means(cells, mean, deviation, 2)
         by_mean = first * free_mean[cells.column]
         by_scale = second * free_deviation[cells.column] / math.sqrt(2)
-        g, h, a, b, c = (
-            cells.column_means(v, dim)
-            for v in (by_mean, by_scale, by_mean**2, by_scale**2, by_mean * by_scale)
-        )
+        products = (by_mean, by_scale, by_mean**2, by_scale**2, by_mean * by_scale)
+        g, h, a, b, c = map(cells.column_means, products)
         # Cells hold no more information than exact values, whatever outliers suggest.
         c = c / np.sqrt(np.maximum(a, 1) * np.maximum(b, 1))
         a, b = np.minimum(a, 1) + 0.01, np.minimum(b, 1) + 0.01
@@ -198,22 +205,21 @@ def gaussian_start(
         (*lower.shape[:-2], data.dim),
         data.weights / data.weights.sum(-1, keepdims=True),
     )
-    dim = math.prod(shape)
     cells, index = _distinct_cells(lower, upper, weights, robust)
-    mean, deviation = _margins(
-        cells, *(np.broadcast_to(a, shape).ravel() for a in (held_mean, held_deviation))
-    )
+    known = (np.broadcast_to(a, shape).ravel() for a in (held_mean, held_deviation))
+    # A Gaussian's margins are nearly its answer. Those of another family are only a rough guide.
+    mean, deviation = _margins(cells, *known, tolerance=0.05 if robust else 1e-3)
     needs_series = data.dim > 1 and (cells.lower != cells.upper)[cells.weight > 0].any()
     hermite = _hermite_means(cells, mean, deviation, _HERMITE_TERMS if needs_series else 1)
     expected = hermite[0]
     series = np.array(
         [
-            cells.column_means(expected * term, dim) / math.sqrt(math.factorial(k))
+            cells.column_means(expected * term) / math.sqrt(math.factorial(k))
             for k, term in enumerate(hermite, 1)
         ]
     )
     kept = series[0] = np.maximum(series[0], 1e-3)
-    exact_share = cells.column_means(cells.lower == cells.upper, dim)
+    exact_share = cells.column_means(cells.lower == cells.upper)
     lost = np.where(exact_share > 1 - 1e-9, 0, np.clip(1 - kept, 1e-6, 1))
     # Where little is lost the higher terms are small, and their estimates are mostly outliers.
     higher = np.maximum((series[1:] ** 2).sum(0), 1e-300)

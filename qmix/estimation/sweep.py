@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from qmix.data.boxes import Boxes
+from qmix.data.boxes import Boxes, Kind
 from qmix.data.stream import Codes
 from qmix.ecm.expectation import threshold_scores
+from qmix.families.mixing import InverseGammaTilt
 from qmix.integrate.cubature import Effort
 from qmix.integrate.lattice import scramble, skip
 from qmix.integrate.law import RowScores
@@ -39,6 +40,12 @@ class Options(NamedTuple):
     reorder: bool
     dense: bool
     """Whether the information is a full matrix, or only its diagonal."""
+    is_student: bool = False
+    """Whether exact rows may take the t law's closed form, which needs float64."""
+
+    def for_scores(self, kind: Kind) -> "Options":
+        """Without what the scores of such rows do not use, so that fewer programs compile."""
+        return Options(False, self.dense, self.is_student and kind != "cells")
 
 
 class Batch(NamedTuple):
@@ -140,12 +147,16 @@ def _pool(flat: Float[Array, "entries rows"], first: Int[Array, " lanes"]) -> Ar
 def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
     standard, blocks = request.standard, batch.blocks
     law, dtype, dim = standard.law, standard.scale.dtype, len(standard.scale)
+    if options.is_student:
+        law = law._replace(mixing=InverseGammaTilt(law.mixing))  # pyright: ignore
 
     def visit(index: Array) -> Sums:
         chunk, (rank, row_plan) = batch.chunk(index), _chunk((batch.ranks, batch.plan), index)
         simulated = chunk.kind == "cells" and dim > 1
         first = jnp.arange(LANES) - rank
         cells, log_jacobian = to_cells(standard, chunk, dtype)
+        if row_plan is None and chunk.kind == "cells":  # for one column it may be trivial
+            row_plan = plan_rows(law, cells, None, reorder=False)
         design = jnp.ones((1, LANES), dtype)
         if chunk.covariates is not None:
             design = jnp.concatenate([design, chunk.covariates.T])
@@ -172,9 +183,8 @@ def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
         noise = weight * (b - a) / 2
         bias = (jnp.tanh(gap) * noise).at[0].set(weight * log_cosh)
 
-        def products() -> Array:
-            weighted = a[1:] * weight
-            return weighted @ b[1:].T if options.dense else (weighted * b[1:]).sum(1)
+        def products(left: Array, right: Array) -> Array:
+            return left @ right.T if options.dense else (left * right).sum(1)
 
         shape = (len(a) - 1,) * (1 + options.dense)
         return Sums(
@@ -182,7 +192,13 @@ def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
             weight * (a + b) / 2 + 2 * bias,
             noise,
             bias,
-            lax.cond(request.with_information, products, lambda: jnp.zeros(shape, dtype)),
+            lax.cond(
+                request.with_information,
+                products,
+                lambda *_: jnp.zeros(shape, dtype),
+                a[1:] * weight,
+                b[1:],
+            ),
         )
 
     with full_precision():

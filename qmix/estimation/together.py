@@ -16,7 +16,7 @@ from qmix.estimation.curvature import FLAT
 from qmix.estimation.devices import Placement, program
 from qmix.estimation.information import reported_slopes
 from qmix.estimation.layout import Origin, Round, as_round, fill, share_out
-from qmix.estimation.sample import Reading, choose_method, reading_at, request_at
+from qmix.estimation.sample import Reading, choose_method, needs_plan, reading_at, request_at
 from qmix.estimation.subspace import Vectors
 from qmix.estimation.sweep import LANES, Batch, Options, Request, Sums, plan_batch, score_batch
 from qmix.families.parameters import Values
@@ -58,10 +58,8 @@ class Problems:
         self.options = self.options._replace(
             reorder=self.options.reorder and _is_uneven(data, start)
         )
-        self.is_simulated, self.needs_plan = (
-            data.kind == "cells" and data.dim > 1,
-            data.kind == "cells",
-        )
+        self.is_simulated = data.kind == "cells" and data.dim > 1
+        self.needs_plan = needs_plan(data.kind, start)
         self.origin = Origin.at(start.standard, data.is_ordinal, self.chart.design_root)
         self.log_jacobian = self.origin.log_jacobian(data)
         self.weight, self.weight_norm = data.weights.sum(1), np.linalg.norm(data.weights, axis=1)
@@ -117,7 +115,9 @@ class Problems:
             return
         size = len(self.members[0])
         active = active[np.isin(active // size, changed // size)]
-        run = program(_plan_problem, self.options, self.placement, summed=False)
+        run = program(
+            _plan_problem, Options(self.options.reorder, dense=False), self.placement, summed=False
+        )
 
         def plan(task: tuple[int, Request, np.ndarray]) -> None:
             number, request, is_active = task
@@ -130,7 +130,10 @@ class Problems:
 
     def read(self, point: Point, active: np.ndarray) -> Reading:
         run = program(
-            _score_problem, self.options._replace(reorder=False), self.placement, summed=False
+            _score_problem,
+            self.options.for_scores(self.rounds[0].kind),
+            self.placement,
+            summed=False,
         )
 
         def score(task: tuple[int, Request, np.ndarray]) -> list[np.ndarray]:

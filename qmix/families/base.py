@@ -46,7 +46,7 @@ def check_scatter(scatter: np.ndarray) -> None:
     variances = np.diagonal(scatter)
     if np.isfinite(scatter).all() and (variances > 0).all():
         unit = scatter / np.sqrt(variances) / np.sqrt(variances)[:, None]
-        if np.allclose(unit, unit.T, atol=1e-5) and np.linalg.eigvalsh(unit)[0] > 0:
+        if np.abs(unit - unit.T).max() <= 2e-5 and np.linalg.eigvalsh(unit)[0] > 0:
             return
     raise ValueError("scatter must be a symmetric, positive definite matrix.")
 

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
@@ -130,6 +131,19 @@ class GeneralizedInverseGaussian(AbstractMixing):
         )
         s = self.mode + t
         return self.log_density(s) + _log_tilt(s, power, chi, psi) + gig.log_bump_area(left, right)
+
+
+@final
+class InverseGammaTilt(eqx.Module):
+    """The tilted mean in closed form, for a GIG law whose psi is 0 and a tilt whose psi is 0."""
+
+    law: GeneralizedInverseGaussian
+
+    def log_tilted_mean(self, power: Values, chi: Values, psi: Values) -> Scalar:
+        shape = self.law.left
+        scale = shape * jnp.exp(self.law.mode)
+        ratio = gammaln(shape - power) - gammaln(shape) + power * jnp.log(scale)
+        return ratio - (shape - power) * jnp.log1p(chi / (2 * scale))
 
 
 @final

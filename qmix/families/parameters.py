@@ -1,12 +1,11 @@
 """A family with regression coefficients and thresholds, and any model as a dict of arrays."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, final
 
 from qmix.families.base import AbstractFamily, AbstractModel, field_names
 from qmix.integrate.standard import Standard, split_thresholds
-from qmix.special.arrays import Numbers, as_array, namespace
+from qmix.special.arrays import Numbers, as_array, namespace, replaced
 
 Values = dict[str, Numbers]
 """A model's parameters by name, with the thresholds of all columns end to end."""
@@ -84,7 +83,4 @@ def with_values(model: AnyModel, values: Values) -> AnyModel:
             changes["thresholds"] = split_thresholds(values["thresholds"], cuts)
     else:
         changes = {name: values[name] for name in field_names(model) if name in values}
-    changed = copy.copy(model)
-    for name, value in changes.items():
-        object.__setattr__(changed, name, value)
-    return changed
+    return replaced(model, changes)

@@ -68,6 +68,8 @@ def check_match(standard: Standard, data: Boxes) -> None:
 
 def threshold_places(cuts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """For each threshold, its column and its index within that column."""
+    if not any(cuts):
+        return np.zeros(0, int), np.zeros(0, int)
     columns = np.repeat(np.arange(len(cuts)), cuts)
     return columns, np.arange(len(columns)) - (np.cumsum(cuts) - cuts)[columns]
 

@@ -1,6 +1,6 @@
 """Keeping NumPy float64 out of JAX until it is safe to round."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,25 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
+Module = TypeVar("Module")
+
 Numbers = Any
 """A NumPy or JAX array. Type checkers cannot follow arithmetic that mixes the two."""
 
 
 def namespace(*values: Any) -> Any:
     """`jax.numpy` if any value holds a JAX array, and otherwise `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np
+    for leaf in jax.tree.leaves(values):
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):  # the second is slow
+            return jnp
+    return np
+
+
+def replaced(module: Module, changes: dict[str, Any]) -> Module:
+    """A copy of a frozen module with some fields changed, without its checks."""
+    changed = object.__new__(type(module))
+    vars(changed).update(vars(module) | changes)
+    return changed
 
 
 def is_traced(*values: Any) -> bool:

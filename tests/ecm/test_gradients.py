@@ -79,7 +79,7 @@ def solved(law, one_bit):
     ("name", "one_bit"),
     [("gaussian", True)]
     + [pytest.param(name, False, marks=slow) for name in LAWS]
-    + [pytest.param("skew-t", True, marks=slow)],
+    + [pytest.param("t", True, marks=slow)],
 )
 def test_solve_gradients_match_differences(x64, name, one_bit):
     traces, estimate = [], solved(fresh(name), one_bit)
