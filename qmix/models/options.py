@@ -1,7 +1,8 @@
-"""Checks on the options that several models take."""
+"""Options that several models share: the user's, and the compiler's."""
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,12 @@ def check_count(name: str, value: Any, most: float = math.inf) -> int:
     if int(value) > most:
         raise ValueError(f"The {name} is {value}, and the limit is {most:,}.")
     return int(value)
+
+
+def compiled(function: Callable, **options: Any) -> Any:
+    """`jax.jit` with wide vectors, and at a level that compiles sooner and runs as fast."""
+    tuning = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    return jax.jit(function, compiler_options=tuning, **options)
 
 
 def generator(key: PRNGKeyArray | int | None) -> np.random.Generator:

@@ -3,5 +3,6 @@
 from qmix.plot.canvas import trace
 from qmix.plot.fits import correlation, overview, shares
 from qmix.plot.pmf import classes
+from qmix.plot.robust import factorization
 
-__all__ = ["classes", "correlation", "overview", "shares", "trace"]
+__all__ = ["classes", "correlation", "factorization", "overview", "shares", "trace"]

@@ -35,6 +35,11 @@ class _State(NamedTuple):
     converged: Bool[Array, ""]
     failed: Bool[Array, ""]
 
+    @property
+    def is_at_origin(self) -> Bool[Array, ""]:
+        """Whether SQUAREM's latest step was taken from `origin`."""
+        return (self.phase == _SECOND) | self.converged
+
 
 def _is_objective(aux: Any) -> bool:
     return isinstance(aux, jax.Array) and aux.shape == () and jnp.issubdtype(aux, jnp.floating)

@@ -144,7 +144,8 @@ class _Task:
 
 
 def _best_by_bic(task: _Task, rank: Any) -> LowRankPMF:
-    if is_open := rank is None or (isinstance(rank, str) and rank == "bic"):
+    is_open = bool(rank is None or (isinstance(rank, str) and rank == "bic"))
+    if is_open:
         ranks = range(1, min(len(task.codes), MAX_RANK) + 1)
     else:
         ranks = sorted(set(map(task.check_rank, rank if np.ndim(rank) == 1 else [rank])))

@@ -23,7 +23,7 @@ class Labels(NamedTuple):
 
     columns: list[np.ndarray]
     names: tuple[str, ...] | None
-    orders: list[Sequence | None]
+    orders: Sequence[Sequence | None]
     """The levels of the columns whose type declares them."""
 
 
@@ -39,7 +39,7 @@ def _column(values: np.ndarray) -> np.ndarray:
     return np.fromiter(map(_plain, values.tolist()), object, len(values))
 
 
-def _series(series: nw.Series) -> np.ndarray:
+def _series(series: Any) -> np.ndarray:
     if series.dtype.is_float() or (series.dtype.is_integer() and not series.null_count()):
         return _column(series.to_numpy())
     cells = zip(series.to_list(), series.is_null().to_list())
@@ -111,7 +111,7 @@ def _occurring(column: np.ndarray, label: str) -> tuple:
     return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
 
 
-def _declared(labels: Labels, given: Sequence | Mapping | None) -> list[Sequence | None]:
+def _declared(labels: Labels, given: Sequence | Mapping | None) -> Sequence[Sequence | None]:
     dim = len(labels.columns)
     if given is None:
         return labels.orders

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from qmix.estimation.progress import Progress
+from qmix.models.options import compiled
 from qmix.models.pmf.step import Classes, Problem, em_step
 
 _BURST = 128
-_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
 
 
 class Run(NamedTuple):
@@ -37,7 +37,7 @@ def _initial(solver: Any, point: Classes) -> _Lanes:
     return _Lanes(point, state, jnp.int32(0))
 
 
-@functools.partial(jax.jit, static_argnames="solver", compiler_options=_OPTIONS)
+@functools.partial(compiled, static_argnames="solver")
 def _advance(
     solver: Any,
     problem: Problem,
@@ -62,12 +62,13 @@ def _advance(
 
     def step_all(carry: tuple) -> tuple:
         lanes, objectives, count = carry
-        lanes = jax.vmap(step)(lanes)
+        # For one lane, vmap only adds copies.
+        lanes = jax.vmap(step)(lanes) if len(is_new) > 1 else lax.map(step, lanes)
         return lanes, objectives.at[count].set(lanes.state.objective), count + 1
 
     lanes = jax.vmap(restart)(lanes, is_new)
     objectives = jnp.zeros((_BURST, len(is_new)), lanes.state.objective.dtype)
-    return lax.while_loop(goes_on, step_all, (lanes, objectives, 0))
+    return lax.while_loop(goes_on, step_all, (lanes, objectives, jnp.int32(0)))
 
 
 def _finished(lanes: _Lanes, lane: int, objectives: list[np.ndarray]) -> Run:
