@@ -22,8 +22,10 @@ from benchmarks.low_rank_cases import (
     spoiled,
     truncated_svd,
 )
-from qmix.models.robust import mixture
+from qmix.models.robust import NoiseMixture, mixture
 from qmix.models.robust.energies import energies, histogram, nodes_between
+from qmix.models.robust.rescue import rescued
+from qmix.models.robust.step import State
 from qmix.models.sweep import Factors
 
 MATRIX, TRUTH = noisy_matrix("gauss", 0)
@@ -141,6 +143,15 @@ def test_defaults_recover_the_matrix_and_never_descend(noise, plain_mark, mark):
 def test_so_do_uncorrected_fits_with_hand_picked_settings(noise, plain_mark, mark):
     shapes, penalty = HAND_PICKED[noise]
     assert meets_marks(noise, plain_mark, mark, shapes=shapes, penalty=penalty, corrected=False)
+
+
+def test_a_row_locked_on_to_its_outliers_is_freed():
+    truth, noise = np.outer(np.ones(3), TRUTH[0]), qmix.ExponentialPower([2, 2], [0.01, 10])
+    values = truth + 7 * (np.arange(20) < 4)
+    start = Factors(np.array([[1.0], [1.0], [values[2, 0] / truth[2, 0]]]))
+    state = State(start, Factors(TRUTH[:1].T), None, None)
+    freed = rescued(state, values, NoiseMixture(np.array([0.8, 0.2]), noise))
+    np.testing.assert_allclose(freed.left.mean, 1)
 
 
 def test_normal_noise_keeps_one_normal_component():

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,11 +14,11 @@ from qmix.estimation.host import host_numerics
 from qmix.estimation.outcome import Status
 from qmix.estimation.progress import Progress
 from qmix.models.options import check_count
-from qmix.models.robust.climb import Climb, climb
+from qmix.models.robust.climb import Climb
 from qmix.models.robust.energies import energies, nodes_between
-from qmix.models.robust.laws import ExponentialPower, NoiseMixture
-from qmix.models.robust.mixture import merge_twins, penalty_per_entry
+from qmix.models.robust.mixture import as_law
 from qmix.models.robust.result import Factorization
+from qmix.models.robust.search import Search
 from qmix.models.robust.start import (
     singular_form,
     start_factors,
@@ -30,8 +30,8 @@ from qmix.models.robust.step import Problem, State
 from qmix.models.sweep import Factors
 from qmix.special.arrays import as_array
 
-MAX_ENTRIES = 200_000_000
-MAX_COVARIANCE_ENTRIES = 100_000_000
+MAX_ENTRIES = 100_000_000
+MAX_COVARIANCE_ENTRIES = 50_000_000
 """Of (rows + columns) rank^2."""
 MAX_RATIO = 1e60
 """Of the largest entry to the median one."""
@@ -116,35 +116,6 @@ def _posed(
     return jax.device_put(problem), State(sides[0], sides[1], mixture, np.zeros(()))
 
 
-def _modified_bic(run: Climb, penalty: float, count: int) -> float:
-    likelihood = run.trace[-1] + count * penalty_per_entry(run.state.mixture, penalty)
-    return likelihood - run.components[-1] * math.log(count)
-
-
-def _along_penalties(
-    run_from: Callable[[State, float], Climb],
-    state: State,
-    shapes: np.ndarray,
-    penalties: list[float],
-    count: int,
-) -> tuple[Climb, float, dict[float, float], int]:
-    """The best run and its penalty, all scores and all steps. Each run goes on from the last."""
-    best, scores, steps = None, {}, 0
-    for penalty in penalties:
-        run = run_from(state, penalty)
-        # A small penalty is slow to part with one of two equal components.
-        while len(penalties) > 1 and (merged := merge_twins(run.state.mixture, shapes)):
-            run = run.then(run_from(run.state._replace(mixture=merged), penalty))
-        scores[penalty], steps = _modified_bic(run, penalty, count), steps + run.steps
-        state = run.state
-        if best is None or scores[penalty] > scores[best[1]]:
-            best = run, penalty
-        if run.components[-1] == 1 or scores[penalty] < scores[best[1]] - 10 * math.log(count):
-            break
-    assert best is not None
-    return *best, scores, steps
-
-
 def _judge(is_seen: np.ndarray, rank: int, run: Climb) -> tuple[Status, list[str]]:
     faults, notes = [], []
     if (free := rank * (sum(is_seen.shape) - rank)) >= is_seen.sum():
@@ -165,19 +136,11 @@ def _judge(is_seen: np.ndarray, rank: int, run: Climb) -> tuple[Status, list[str
     return status, faults + unfinished + notes
 
 
-def _noise(state: State, shapes: np.ndarray, scale: float) -> NoiseMixture:
-    (log_weights, log_eta), live = state.mixture, np.flatnonzero(state.mixture.is_live)
-    laws = ExponentialPower(shapes[live], eta=np.exp(log_eta[live]))
-    order = np.argsort(laws.std)
-    components = ExponentialPower(laws.p[order], scale * laws.sigma[order])
-    return NoiseMixture(np.exp(log_weights[live][order]), components)
-
-
 def factorize(
     matrix: Any,
     rank: int,
     *,
-    shapes: float | Sequence[float] = (2, 2, 1.5, 1, 0.5, 0.2),
+    shapes: float | Sequence[float] = (2, 1.5, 1, 0.5, 0.2, 2),
     penalty: float | Sequence[float] | Literal["bic"] | None = "bic",
     corrected: bool = True,
     ridge: float = 1.0,
@@ -219,12 +182,8 @@ def factorize(
 
     with host_numerics(1), contextlib.closing(Progress(progress, [], "objective")) as bar:
         problem, start = _posed(values, is_seen, rank, exponents, ridge, bool(corrected))
-
-        def run_from(state: State, penalty: float) -> Climb:
-            posed = problem._replace(penalty=np.float64(penalty))
-            return climb(state, posed, float(tolerance * count), max_steps, bar)
-
-        run, chosen, scores, steps = _along_penalties(run_from, start, exponents, penalties, count)
+        search = Search(problem, count, float(tolerance), max_steps, bar)
+        run, chosen = search.best(start, penalties)
 
     left, right = run.state.left, run.state.right
     u, sizes, v = singular_form(left.mean, right.mean)
@@ -236,13 +195,15 @@ def factorize(
     return Factorization(
         status=status,
         notes=notes,
-        steps=steps,
+        steps=search.steps,
         trace=run.trace[first:] - jacobian,
         component_trace=run.components[first:],
         left=u * roots,
         right=v * roots,
-        noise=_noise(run.state, exponents, scale),
+        noise=as_law(run.state.mixture, exponents, scale),
         deviations=np.where(is_seen, deviations, np.nan),
         penalty=chosen,
-        bic_by_penalty={penalty: float(score - jacobian) for penalty, score in scores.items()},
+        bic_by_penalty={
+            penalty: float(score - jacobian) for penalty, score in search.scores.items()
+        },
     ).warned()

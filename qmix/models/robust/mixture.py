@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from qmix.models.robust.laws import ExponentialPower
+from qmix.models.robust.laws import ExponentialPower, NoiseMixture
 from qmix.special.arrays import Numbers, namespace
 
 DELETED = -1e4
@@ -86,3 +86,14 @@ def merge_twins(mixture: Mixture, shapes: np.ndarray) -> Mixture | None:
             log_weights[[i, j]] = np.logaddexp(*log_weights[[i, j]]), DELETED
             return mixture._replace(log_weights=log_weights)
     return None
+
+
+def as_law(mixture: Mixture, shapes: Numbers, scale: float = 1.0) -> NoiseMixture:
+    """The components that are left, the narrowest first."""
+    log_weights, log_eta, shapes = (
+        np.asarray(part)[mixture.is_live] for part in (*mixture, shapes)
+    )
+    laws = ExponentialPower(shapes, eta=np.exp(log_eta))
+    order = np.argsort(laws.std)
+    components = ExponentialPower(shapes[order], scale * laws.sigma[order])
+    return NoiseMixture(np.exp(log_weights[order]), components)
