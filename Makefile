@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= --constraint constraints.txt
 TESTS ?= tests
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/qmix fit examples/macdonell_1902.csv --family t --weights weight
 	$(BIN)/qmix fit examples/anes_1996.csv --ordinal --columns selfLR,PID,educ,vote
 
 test: $(VENV)/.developing
-	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(TESTS)
+
+test-slow: $(VENV)/.developing
+	$(BIN)/pytest -n 2 -m slow $(TESTS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
@@ -28,5 +31,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	touch $@
 
 $(VENV)/.developing: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(CONSTRAINTS) --editable ".[plot,sklearn]" --group test --group lint
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(CONSTRAINTS) --editable ".[numpyro,plot,sklearn]" --group test --group lint
 	touch $@

@@ -12,7 +12,7 @@ from experiments.one_bit import apply, closed_forms
 import qmix
 from qmix import baselines
 
-ROWS, REPEATS, PAIRWISE_REPEATS = 10_000, 400, 100
+ROWS, REPEATS, PAIRWISE_REPEATS = 10_000, 400, 60
 SCATTER = np.array([[1.0, 0.8, 0.3], [0.8, 1.0, 0.6], [0.3, 0.6, 1.0]])
 LAWS = {
     "Gaussian": qmix.Gaussian(loc=np.zeros(3), scatter=SCATTER),

@@ -129,7 +129,9 @@ def quantize_gaussian_dither(
 ) -> Dithered:
     """One sign an entry, at a threshold drawn from N(mean, deviation^2)."""
     table = _table(x)
-    return _dithered(table, mean + deviation * jax.random.normal(key, table.shape))
+    return _dithered(
+        table, jnp.asarray(mean) + jnp.asarray(deviation) * jax.random.normal(key, table.shape)
+    )
 
 
 def gaussian_dither(signs: ArrayLike, mean: ArrayLike, deviation: ArrayLike) -> Square:

@@ -1,5 +1,8 @@
 """NumPyro distributions: each family, and `Quantized` for what a quantizer leaves of one."""
 
+# NumPyro annotates its members in ways that no subclass can match.
+# pyright: reportIncompatibleMethodOverride=false, reportArgumentType=false
+
 import functools
 import math
 from collections.abc import Callable
@@ -9,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-import qmix
 from qmix.data.boxes import Boxes
 from qmix.data.quantizer import Quantizer
+from qmix.families import gaussian, hyperbolic, student
 from qmix.families.base import AbstractFamily, field_names
 from qmix.families.parameters import with_values
 from qmix.families.shape import shapes_of
@@ -90,7 +93,7 @@ class Family(_Constrained, Distribution):
         return value if self.event_shape else value[(..., *[0] * _EVENT_RANKS.get(name, 0))]
 
     @constraints.dependent_property(is_discrete=False)
-    def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def support(self) -> Any:
         return constraints.real_vector if self.event_shape else constraints.real
 
     @property
@@ -126,14 +129,14 @@ class Family(_Constrained, Distribution):
             result = jax.vmap(one)(varying, *tables)
         return result.reshape(shape + result.shape[1:])
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         shape = sample_shape + self.batch_shape
         keys = jax.random.split(key, shape)
         draws = self.by_rows(lambda model, keys: model.sample(keys[0], len(keys)), shape, keys)
         return draws.reshape(shape + self.event_shape)
 
     @validate_sample
-    def log_prob(self, value: Any) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def log_prob(self, value: Any) -> Array:
         table = jnp.asarray(value) if self.event_shape else jnp.asarray(value)[..., None]
         shape = jnp.broadcast_shapes(table.shape[:-1], self.batch_shape)
         table = jnp.broadcast_to(table, (*shape, self.dim))
@@ -157,27 +160,27 @@ class Family(_Constrained, Distribution):
 
 
 class Gaussian(Family):
-    family = qmix.Gaussian
+    family = gaussian.Gaussian
 
 
 class StudentT(Family):
-    family = qmix.StudentT
+    family = student.StudentT
 
 
 class SkewT(Family):
-    family = qmix.SkewT
+    family = student.SkewT
 
 
 class Hyperbolic(Family):
-    family = qmix.Hyperbolic
+    family = hyperbolic.Hyperbolic
 
 
 class NormalInverseGaussian(Family):
-    family = qmix.NormalInverseGaussian
+    family = hyperbolic.NormalInverseGaussian
 
 
 class GeneralizedHyperbolic(Family):
-    family = qmix.GeneralizedHyperbolic
+    family = hyperbolic.GeneralizedHyperbolic
 
 
 def bounds(boxes: Boxes) -> Array:
@@ -190,14 +193,14 @@ def bounds(boxes: Boxes) -> Array:
 class _Ordered(constraints.Constraint):
     """Bounds along a last axis of two. NaN in both is missing."""
 
-    def __call__(self, value: Array) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __call__(self, value: Array) -> Array:
         return (value[..., 0] <= value[..., 1]) | jnp.isnan(value).all(-1)
 
     @property
-    def event_dim(self) -> int:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def event_dim(self) -> int:
         return 1
 
-    def feasible_like(self, prototype: Array) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def feasible_like(self, prototype: Array) -> Array:
         return jnp.zeros_like(prototype)
 
     def tree_flatten(self) -> tuple:
@@ -246,14 +249,14 @@ class Quantized(Distribution):
         super().__init__(batch_shape, event_shape, validate_args=validate_args)
 
     @constraints.dependent_property()
-    def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def support(self) -> Any:
         cell = _Ordered()
         if self.quantizer is not None:
             cell = constraints.integer_interval(0, self.quantizer.thresholds.shape[-1])
         return constraints.independent(cell, 1) if self.base.event_shape else cell
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
-        x = self.base.expand(self.batch_shape).sample(key, sample_shape)
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        x = jnp.asarray(self.base.expand(self.batch_shape).sample(key, sample_shape))
         if self.quantizer is None:
             return jnp.stack([x, x], -1)
         table = x if self.base.event_shape else x[..., None]
@@ -268,7 +271,7 @@ class Quantized(Distribution):
         near = model if self.near is None or model.dim == 1 else cast(self.near, cells.dtype)
         return model.log_mass(boxes, make_plan(near, boxes, key=key, points=points))
 
-    def log_prob(self, value: Any) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def log_prob(self, value: Any) -> Array:
         """-inf for a value that is no cell."""
         value = jnp.asarray(value, self.base.fields["scatter"].dtype)
         if self.quantizer is None:

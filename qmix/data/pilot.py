@@ -38,7 +38,7 @@ def _extremes(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
 def _pair_witnesses(seen: np.ndarray) -> np.ndarray:
     complete = seen.all(1)
     if complete.any():
-        return complete.argmax(keepdims=True)
+        return np.array([complete.argmax()])
     found = [rows[seen[rows].argmax(0)] for rows in map(np.flatnonzero, seen.T) if len(rows)]
     return np.concatenate([np.zeros(0, int), *found])
 

@@ -59,6 +59,12 @@ class _ParquetCodes:
                     )
 
 
+def _opened(source: Any, columns: Sequence[str] | None) -> Any:
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".npy":
+        return np.load(source, mmap_mode="r")
+    return source if hasattr(source, "shape") else _ParquetCodes(source, columns)
+
+
 @final
 class Stream:
     """Rows of cell codes for `fit`, which never holds all of them in memory.
@@ -79,16 +85,14 @@ class Stream:
         columns: Sequence[str] | None = None,
         missing: int | None = None,
     ):
-        if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".npy":
-            source = np.load(source, mmap_mode="r")
-        elif not hasattr(source, "shape"):
-            source = _ParquetCodes(source, columns)
-            columns = source.names
+        source = _opened(source, columns)
+        columns = source.names if isinstance(source, _ParquetCodes) else columns
+        self.source: Any = source
         if len(source.shape) not in (1, 2) or 0 in source.shape:
             raise ValueError(f"The codes must have shape (rows, dim), not {source.shape}.")
         if not isinstance(quantizer, Quantizer) or quantizer.thresholds.ndim > 2:
             raise ValueError("A stream needs a Quantizer whose thresholds do not vary by row.")
-        self.source, self.missing = source, missing
+        self.missing = missing
         self.rows, self.dim = (*source.shape, 1)[:2]
         self.names = check_names(columns, self.dim)
 

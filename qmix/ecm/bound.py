@@ -104,15 +104,15 @@ def _coordinates(model: AbstractFamily, layout: _Layout) -> tuple[dict[str, Arra
     values, held, dim = values_of(model), layout.held, model.dim
     scale, dtype = jnp.sqrt(jnp.diagonal(model.scatter)), model.scatter.dtype
     i, j = np.tril_indices(dim)
-    if layout.form:
-        structured = Structured.near(layout.form, model.scatter, np.diagonal(held["scatter"]))
+    form = layout.form
+    structured = form and Structured.near(form, model.scatter, np.diagonal(held["scatter"]))
     sizes = {name: dim for name in ("loc", "skew") if name in values}
     sizes["scatter"] = len(layout.form.floor) if layout.form else len(i)
     sizes["shape"] = len(layout.shapes.free)
     center = model.mixing().center
 
     def decode(moves: dict[str, Array]) -> Values:
-        if layout.form:
+        if structured:
             change = (
                 structured.scatter_at(structured.parameters + moves["scatter"]) - structured.scatter
             )
@@ -151,8 +151,8 @@ def _variances(
     points: int | None,
 ) -> ByName:
     cells, is_whole = _cells(model, quantizer, key)
-    points = points or min(max(_WORK // cells.lower.size, 32), 4096)
-    plan = make_plan(model, cells, key=key, points=points)
+    affordable: int = min(max(_WORK // cells.lower.size, 32), 4096)
+    plan = make_plan(model, cells, key=key, points=points or affordable)
     pinned, pivot = free_scales(values_of(model), layout.held, cells, layout.form)
     zeros, decode = _coordinates(model, layout)
     origin, unravel = ravel_pytree(zeros)
@@ -231,14 +231,15 @@ def cramer_rao(
     redundant = scale_is_redundant(held, shapes_of(model))
     layout = _Layout(held, ShapeChart.of(type(model), held, redundant), form)
 
+    # Under jit even a sum of constants is traced.
     is_eager = not is_traced(model, quantizer, rows, key, jnp.zeros(()) + 0)
     with jax.enable_x64(True) if is_eager else contextlib.nullcontext():
         dtype = np.float64 if is_eager else jnp.result_type(model.scatter, quantizer.thresholds)
         # The thresholds are measured from the location, which may be far from 0.
         thresholds = quantizer.thresholds - model.loc[:, None]
         centered = with_values(model, {"loc": model.loc - model.loc})
-        arguments = cast(
+        centered, quantizer = cast(
             (centered, eqx.tree_at(lambda q: q.thresholds, quantizer, thresholds)), dtype
         )
-        variances = _variances(*arguments, as_key(key), layout, points)
+        variances = _variances(centered, quantizer, as_key(key), layout, points)
     return Bound(jax.tree.map(lambda v: (np.asarray(v) if is_eager else v) / rows, variances))

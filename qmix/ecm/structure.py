@@ -309,7 +309,7 @@ class Structured(NamedTuple):
         scale = xp.sqrt(shares @ xp.diagonal(scatter))
         fixed = _frozen(scale)
         first = form.guess(_frozen(scatter) / fixed / fixed[:, None])
-        found = Structured(form, fixed, held_here.any(1), first)
+        found = Structured(form, fixed, np.asarray(held_here.any(1)), first)
         if not form.is_closed_form:
             found = found.towards(_frozen(scatter), 12)
         # Only this last step is differentiated. At its fixed point that gives the derivative.

@@ -31,18 +31,20 @@ _LEAST_SHRINKAGE = 0.15
 """The least share of its variance that any direction keeps in one step."""
 
 
-# It is tiny, so optimising it would take longer than all its runs.
-@functools.partial(
-    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
-)
-def _shape_at(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
+def _shape_of(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
     jacobian, (values, mixing) = chart.linearize(coordinates, family, 0.0)
     return jacobian, values, mixing, mixing.moment(1) if chart.anchor else 1.0
 
 
+# It is tiny, so optimising it would take longer than all its runs.
+_shape_at = jax.jit(
+    _shape_of, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _shapes_at(chart: ShapeChart, coordinates: Numbers, family: AbstractFamily) -> tuple:
-    return jax.vmap(lambda one: _shape_at.__wrapped__(chart, one, family))(coordinates)
+    return jax.vmap(lambda one: _shape_of(chart, one, family))(coordinates)
 
 
 def _stacked_shapes(chart: ShapeChart, coordinates: np.ndarray, family: AbstractFamily) -> tuple:
@@ -273,7 +275,7 @@ class Point:
 
     def is_safe(self, step: Vectors) -> np.ndarray:
         """Whether a whitened step keeps the scatter well away from a singular one."""
-        is_finite = np.isfinite(step).all(-1)
+        is_finite = np.asarray(np.isfinite(step).all(-1))
         triangle = np.where(is_finite[..., None], step[..., self.chart.at["scatter"]], 0)
         change = self.chart.symmetric(triangle * self.chart.root_two)
         return is_finite & (np.linalg.eigvalsh(change)[..., 0] >= _LEAST_SHRINKAGE - 1)

@@ -41,6 +41,10 @@ class Placement:
     hosts: int = 1
     is_default_cpu: bool = False
 
+    @property
+    def is_cpu(self) -> bool:
+        return all(device.platform == "cpu" for device in self.devices)
+
     def width(self, batches: int, entries_each: int) -> int:
         needed = 1 << (-(-max(batches, 1) // len(self.devices)) - 1).bit_length()
         return max(min(needed, self.widest, _ACCELERATOR_ENTRIES // entries_each), 1)
@@ -86,6 +90,7 @@ class Placement:
 
 def placement_for(mesh: Mesh | None) -> Placement:
     """On this process's part of a mesh, or on the default device."""
+    devices: tuple[Any, ...]
     chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
     if mesh is None:
         is_device = chosen is not None and not isinstance(chosen, str)
@@ -134,4 +139,4 @@ def program(
         run = jax.shard_map(on_mesh, mesh=placement.mesh, check_vma=False, **specs)
     # Wide vectors run a fifth faster; the lower level compiles sooner and runs as fast.
     tuning = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-    return jax.jit(run, compiler_options=tuning if placement.devices[0].platform == "cpu" else None)
+    return jax.jit(run, compiler_options=tuning if placement.is_cpu else None)

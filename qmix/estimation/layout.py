@@ -8,6 +8,7 @@ import numpy as np
 
 from qmix.data.boxes import Boxes, Kind, kind_of
 from qmix.data.stream import Codes
+from qmix.estimation.devices import Placement
 from qmix.estimation.sweep import CHUNKS, LANES
 from qmix.integrate.standard import Standard
 
@@ -103,6 +104,10 @@ class Round(NamedTuple):
     @property
     def kind(self) -> Kind:
         return (self.rows.table if isinstance(self.rows, Codes) else self.rows).kind
+
+    def placed(self, placement: Placement) -> "Round":
+        rows, ranks = placement.put((self.rows, self.ranks))
+        return Round(rows, ranks, self.shares)
 
     def blocks(self, level: Any) -> np.ndarray:
         return (block_counts(self.shares, level) * (self.shares >= 0)).astype(np.int32)

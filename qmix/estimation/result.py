@@ -286,7 +286,7 @@ class Fit(Outcome):
         )
 
 
-def _parts(matrix: np.ndarray | None) -> Any:
+def _parts(matrix: Any) -> Any:
     """JSON has no complex numbers."""
     return {"real": np.real(matrix), "imag": np.imag(matrix)} if np.iscomplexobj(matrix) else matrix
 

@@ -67,7 +67,7 @@ def request_at(point: Point, origin: Origin, with_information: bool, dtype: Any)
     return rounded(request, dtype)
 
 
-def reading_at(point: Point, sums: Sums, log_jacobian: Any) -> Reading:
+def reading_at(point: Point, sums: Any, log_jacobian: Any) -> Reading:
     """From the sums of a pass, less the entries that `request_at` padded."""
     chart, law = point.chart, point.standard.law
     unused_skew = chart.dim * (law.skew is None and law.mixing.quadrature_nodes > 1)
@@ -145,7 +145,8 @@ class Sample:
             shares = np.full(-(-data.stream.rows // LANES), float(self.is_simulated))
             sums = [data.rows, data.rows, data.rows, 0.0]
         else:
-            self._rounds = [*map(self._put, lay_out(data, self.origin, self._batches, self.dtype))]
+            rounds = lay_out(data, self.origin, self._batches, self.dtype)
+            self._rounds = [each.placed(placement) for each in rounds]
             shares = np.concatenate([[], *(each.shares[each.shares >= 0] for each in self._rounds)])
             weights = data.weights
             sums = [data.rows, weights.sum(), weights @ weights, self.origin.log_jacobian(data)]
@@ -176,9 +177,6 @@ class Sample:
     def rounding(self) -> float:
         """About how far rounding moves the log-likelihood."""
         return 30 * float(np.finfo(self.dtype).eps) * self.chart.dim * self.weight_norm
-
-    def _put(self, each: Round) -> Round:
-        return Round(*self.placement.put((each.rows, each.ranks)), each.shares)
 
     def _streamed(self) -> Iterator[Round]:
         assert self._stream is not None
@@ -213,7 +211,7 @@ class Sample:
             index, each = task
             numbers = np.arange(index * self._batches, (index + 1) * self._batches, dtype=np.uint32)
             seeds = self._seed + numbers[:, None] * _SEED_STRIDES
-            each = self._put(each) if self._stream else each
+            each = each.placed(self.placement) if self._stream else each
             plan = self._planned(each) if self._stream else self._plans[index]
             batch = Batch(each.rows, each.blocks(self.level), each.ranks, plan, seeds)
             run = program(

@@ -165,6 +165,7 @@ def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
             inputs = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], -1), inputs)
         cells, row_plan, design, level = inputs
         if simulated:
+            assert row_plan is not None and batch.seed is not None
             counter = (jnp.arange(2 * dim + 2)[:, None] * len(blocks) + index) * LANES + first
             shifts = scramble(counter.astype(jnp.uint32), batch.seed).reshape(dim + 1, -1)
             taken = jnp.tile(rank, 2) * blocks[index] * BLOCK

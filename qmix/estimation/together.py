@@ -33,7 +33,8 @@ _MEMORY = 3
 
 
 def _plan_problem(_: None, own: tuple, options: Options) -> Any:
-    return plan_batch(*own, options)
+    standard, batch = own
+    return plan_batch(standard, batch, options)
 
 
 def _score_problem(_: None, own: tuple, options: Options) -> Sums:
@@ -77,10 +78,11 @@ class Problems:
         size = _CPU_ROUND if placement.widest == 1 else placement.width(self.count, entries)
         ends = range(0, self.count, size)
         self.members = [np.minimum(np.arange(at, at + size), self.count - 1) for at in ends]
-        self.rounds, self.seeds = [], seeds
+        self.rounds: list[Round] = []
+        self.seeds = seeds
         for members in self.members:
             own = jax.tree.map(lambda leaf, members=members: leaf[members], rows)
-            self.rounds.append(Round(*placement.put(own[:2]), own.shares))
+            self.rounds.append(own.placed(placement))
         self.plans: list[Any] = [None] * len(self.rounds)
 
     def _requests(self, point: Point, active: np.ndarray) -> list[tuple[int, Request, np.ndarray]]:
@@ -212,9 +214,10 @@ class _Climbs:
         self.steps, self.falls = np.zeros((2, count, _MEMORY, size))
         self.is_fresh = np.ones(count, bool)
         """Whether the plan or the points have changed since that point was read."""
-        self.size = np.full(count, np.inf)
+        self.size, self.doubt = np.full(count, np.inf), np.zeros(count)
+        height, doubt, error = np.zeros((3, count))
         self.summits = Summits(
-            np.zeros(count, bool), start.vector.copy(), *np.zeros((3, count)), np.zeros(count, int)
+            np.zeros(count, bool), start.vector.copy(), height, doubt, error, np.zeros(count, int)
         )
 
     def advance(self, active: np.ndarray) -> np.ndarray:
@@ -231,13 +234,13 @@ class _Climbs:
 
         is_fresh = self.is_fresh[active] | far
         rounding = 30 * np.finfo(problems.dtype).eps * self.chart.dim * problems.weight_norm[active]
-        slack = rounding + is_fresh * 5 * reading.log_likelihood_error
+        slack = rounding + is_fresh * 5 * (reading.log_likelihood_error + self.doubt[active])
         gains = (reading.log_likelihood > self.height[active] - slack) & np.isfinite(
             reading.score
         ).all(1)
         falls = self.score[active] - last.rebase(reading.score, trial)
         self._remember(active, falls, is_fresh)
-        self.is_fresh[active] = is_fresh & ~gains
+        self.height[active[is_fresh]] = -np.inf  # it was measured on another objective
         retried = active[~gains]
         self.drift[retried] -= self.step[retried]
         self.step[retried] /= 3
@@ -267,7 +270,7 @@ class _Climbs:
     def _propose(self, active: np.ndarray, reading: Any) -> np.ndarray:
         problems, point, accuracy = self.problems, reading.point, self.accuracy
         self.vector[active], self.height[active] = point.vector, reading.log_likelihood
-        self.score[active] = reading.score
+        self.score[active], self.doubt[active] = reading.score, reading.log_likelihood_error
         least, root = _inverse_root(point, reading.information, problems.weight[active])
         inverse, measure = root.mT @ root, _mean_squares(point, root)
         step = _apply(_with_secants(inverse, self.steps[active], self.falls[active]), reading.score)

@@ -95,8 +95,7 @@ def _choose_tilt(axes: Axes, log_z: Points) -> Paths:
         )
 
     zero = jnp.zeros((len(columns), *log_z.shape), log_z.dtype)
-    start = (zero, zero, jnp.full_like(log_z, jnp.inf), jnp.ones_like(log_z))
-    start = (*varying_like(start, axes), 0)
+    start = varying_like((zero, zero, jnp.full_like(log_z, jnp.inf), jnp.ones_like(log_z), 0), axes)
     return lax.while_loop(lambda state: (state[2].max() > 0.02) & (state[4] < 16), sweep, start)[0]
 
 

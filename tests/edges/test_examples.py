@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -41,3 +43,11 @@ def test_a_notebook_runs_and_shows_pictures(path):
     notebook = execute(jupytext.read(path), cwd=str(path.parent), kernel_name="python3")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "figures"), [("paper.py", 4), ("gpu.py", 0)])
+def test_a_benchmark_s_quick_mode_runs(script, figures, tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / script, "--quick"]
+    subprocess.run(command, check=True, cwd=tmp_path)
+    assert len(list(tmp_path.glob("figures/*.png"))) == figures
