@@ -1,5 +1,6 @@
 """Versioned JSON files, written whole or not at all. Imports nothing else of qmix."""
 
+import base64
 import contextlib
 import json
 import math
@@ -42,6 +43,32 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def pack(value: Any) -> Any:
+    """Arrays, in dicts too, as little-endian bytes in base64: exact, and a quarter the size."""
+    if isinstance(value, dict):
+        return {name: pack(item) for name, item in value.items()}
+    if not getattr(value, "ndim", 0):
+        return value
+    array = value.astype(value.dtype.newbyteorder("<"), copy=False)
+    text = base64.b64encode(array.tobytes()).decode()
+    return {"dtype": array.dtype.str, "shape": array.shape, "base64": text}
+
+
+def unpack(value: Any) -> Any:
+    """The inverse of `pack`. A TypeError means that the value is damaged."""
+    if not isinstance(value, dict):
+        return value
+    if "base64" not in value:
+        return {name: unpack(item) for name, item in value.items()}
+    import numpy as np
+
+    try:
+        content = base64.b64decode(value["base64"], validate=True)
+        return np.frombuffer(content, value["dtype"]).reshape(value["shape"])
+    except ValueError as error:
+        raise TypeError(error) from None
 
 
 def save(path: FilePath, kind: str, content: dict[str, Any]) -> None:
