@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qmix.cli.options import ALL, Common
+from qmix.cli.options import ALL, Common, Completing, Family, Json
 
 app = typer.Typer(
     help="Maximum likelihood from quantized, censored, rounded and ordinal data.",
@@ -20,26 +20,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Family = Annotated[
-    str, typer.Option(metavar="NAME", help="gaussian, t, skew-t, hyperbolic, nig or gh.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-
 _OPTIONAL_VALUES = ("--ordinal", "--log")
 _KEYWORDS = re.compile(
-    r"\b(columns|drop|ordinal|levels|weights|thresholds|rounded|sheet|decimal|fixed)="
+    r"\b(columns|drop|ordinal|levels|weights|thresholds|rounded|sheet|decimal|fixed|duplicates)="
     r"(?:\['low', 'mid', 'high'\])?"
 )
 
 
 def _command(function: Callable[..., None]) -> Callable[..., None]:
-    """Registers a command whose first parameter stands for all the options in `Common`."""
-    shared = inspect.signature(Common).parameters
-    own = list(inspect.signature(function).parameters.values())[1:]
+    """Registers a command whose first parameter stands for a dataclass of options."""
+    group, *own = inspect.signature(function).parameters.values()
+    shared = inspect.signature(group.annotation).parameters
 
     @functools.wraps(function)
     def run(**options: Any) -> None:
-        function(Common(**{name: options.pop(name) for name in shared}), **options)
+        function(group.annotation(**{name: options.pop(name) for name in shared}), **options)
 
     first, *others = shared.values()
     parameters = [first, *own, *others]
@@ -96,6 +91,14 @@ def impute(
     from qmix.cli import commands
 
     commands.impute(common, family, out)
+
+
+@_command
+def complete(options: Completing) -> None:
+    """Fit a low-rank model to ratings, and predict or recommend."""
+    from qmix.cli import completion
+
+    completion.run(options)
 
 
 def _with_implied_values(arguments: list[str]) -> list[str]:

@@ -2,8 +2,11 @@
 
 import collections
 import csv
+import gzip
 import io
 import itertools
+import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Unpack
@@ -13,7 +16,7 @@ import numpy as np
 from qmix.data.boxes import Boxes
 from qmix.data.cells import is_value
 from qmix.data.columns import Roles, to_boxes
-from qmix.data.frames import frame_table
+from qmix.data.frames import as_text, frame_table
 from qmix.data.table import Table, check_headers
 from qmix.storage import FilePath
 
@@ -21,9 +24,18 @@ MAX_TEXT_BYTES = 2**30
 
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _SEPARATORS = ";\t|,"
+_DOUBLE_COLONS = re.compile(r"\s*(\w+::){2,}[\w.]+$", re.MULTILINE)
+"""How MovieLens separates the cells of ratings.dat."""
+_SUMMARIES = ("total", "totals", "sum", "grand total", "mean", "average")
+_HEAD = 200_000
+"""Characters that show a file's layout."""
 
 Lines = list[tuple[int, list[str]]]
 """The rows that are not blank, each with its line number."""
+
+
+class HeaderInDoubtError(ValueError):
+    """The first row holds a number."""
 
 
 def _filled(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[tuple[int, list[str]]]:
@@ -42,7 +54,7 @@ def _separator(text: str) -> str:
     """The one that splits the most lines alike. The comma loses ties: it may mark decimals."""
 
     def regularity(separator: str) -> int:
-        rows = itertools.islice(_split(text[:200_000], separator), 50)
+        rows = itertools.islice(_split(text[:_HEAD], separator), 50)
         width, count = (
             collections.Counter(len(cells) for _, cells in rows).most_common(1) or [(1, 0)]
         )[0]
@@ -52,16 +64,22 @@ def _separator(text: str) -> str:
     return best if regularity(best) else ","
 
 
-def _csv_lines(path: Path) -> Lines:
+def _read_text(path: Path) -> str:
+    too_large = f"{path} is larger than the limit of 1 GiB for text. Save it as Parquet."
     if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than the limit of 1 GiB for text. Save it as Parquet.")
+        raise ValueError(too_large)
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        return list(_split(text, _separator(text)))
+        with opener(path, "rt", encoding="utf-8-sig") as stream:
+            parts = iter(lambda: stream.read(MAX_TEXT_BYTES // 64), "")
+            text = "".join(itertools.islice(parts, 65))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a valid CSV file: {error}.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path} is not a whole gzip file: {error}.") from None
+    if len(text) > MAX_TEXT_BYTES:
+        raise ValueError(too_large)
+    return text.replace("::", "\t") if _DOUBLE_COLONS.match(text) else text
 
 
 def _sheet_lines(path: Path, sheet: str | None) -> Lines:
@@ -100,13 +118,17 @@ def _header_index(lines: Lines) -> int:
     return 0
 
 
+def _is_summary(cell: str) -> bool:
+    return cell.lower().rstrip(":") in _SUMMARIES
+
+
 def _to_table(lines: Lines, header: bool | None, decimal: str | None) -> Table:
     if not lines:
         raise ValueError("The file is empty.")
     start = 0 if header is False else _header_index(lines)
     line, names = lines[start]
     if header is None and (number := next(filter(is_value, names), None)):
-        raise ValueError(
+        raise HeaderInDoubtError(
             f"Line {line} should name the columns, but holds the number {number!r}. Give "
             "header=False if the file has no names, or header=True if these are the names. "
             "For one column with decimal commas, put its numbers in quotes."
@@ -123,14 +145,7 @@ def _to_table(lines: Lines, header: bool | None, decimal: str | None) -> Table:
                 f"Line {number} has {len(cells)} cells, but line {line} names {width} columns. "
                 "Remove notes, and quote cells that hold the separator."
             )
-        if cells[0].lower().rstrip(":") in (
-            "total",
-            "totals",
-            "sum",
-            "grand total",
-            "mean",
-            "average",
-        ):
+        if _is_summary(cells[0]):
             raise ValueError(
                 f"Line {number} is a summary ({cells[0]!r}), not an observation. Remove it."
             )
@@ -145,6 +160,49 @@ def _to_table(lines: Lines, header: bool | None, decimal: str | None) -> Table:
     return Table(
         {name: np.array(cells, object) for name, cells in kept}, lines=numbers, decimal=decimal
     )
+
+
+def _regular_table(text: str, separator: str, head: Table) -> Table | None:
+    """The table of which `head` is the start, read by Arrow; None if any line needs a closer look.
+
+    That is many times faster than reading by line, and equal cells share their memory.
+    """
+    import pyarrow as pa
+    from pyarrow import csv as arrow_csv
+
+    if '"' in text or not head.lines:
+        return None
+    first, names = head.lines[0], list(head.columns)
+    try:
+        parsed = arrow_csv.read_csv(
+            pa.py_buffer(text.rstrip("\r\n").encode()),
+            arrow_csv.ReadOptions(skip_rows=first - 1, column_names=names),
+            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    table = Table({}, lines=range(first, first + len(parsed)), decimal=head.decimal)
+    for name in names:
+        coded = parsed[name].dictionary_encode().combine_chunks()
+        cells = as_text(coded.dictionary.to_pylist())
+        if name == names[0] and any(not cell or _is_summary(cell) for cell in cells):
+            return None
+        table.columns[name] = cells[coded.indices.to_numpy()]
+    return table
+
+
+def _text_table(path: Path, header: bool | None, decimal: str | None) -> Table:
+    text = _read_text(path)
+    try:
+        separator = _separator(text)
+        if len(text) > 4 * _HEAD and len(lines := list(_split(text[:_HEAD], separator))) > 201:
+            head = _to_table(lines[:-1], header, decimal)
+            if table := _regular_table(text, separator, head):
+                return table
+        return _to_table(list(_split(text, separator)), header, decimal)
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a valid CSV file: {error}.") from None
 
 
 def read_table(
@@ -165,8 +223,9 @@ def read_table(
         columns = parquet.read_table(file)
         index = [name for name in columns.column_names if name.startswith("__index_level_")]
         return frame_table(columns.drop_columns(index))
-    lines = _sheet_lines(file, sheet) if file.suffix.lower() in _SPREADSHEETS else _csv_lines(file)
-    return _to_table(lines, header, decimal)
+    if file.suffix.lower() in _SPREADSHEETS:
+        return _to_table(_sheet_lines(file, sheet), header, decimal)
+    return _text_table(file, header, decimal)
 
 
 def read(
@@ -181,7 +240,7 @@ def read(
 
     Args:
         path: A name that ends in .parquet or .xlsx, say. Anything else is UTF-8 text, separated
-            by commas, semicolons, tabs or bars.
+            by commas, semicolons, tabs or bars, and compressed if the name ends in .gz.
         sheet: Which sheet to read, if several hold data.
         header: False if no row names the columns; True if the names are numbers.
         decimal: "." or ",", where the cells leave it in doubt.

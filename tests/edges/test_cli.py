@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import qmix
 from qmix import storage
 from qmix.cli.main import main
+from qmix.data import files
 from tests.support import EXAMPLES
 
 
@@ -119,3 +121,71 @@ def test_ctrl_c_stops_a_fit():
             assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
         finally:
             process.kill()
+
+
+def write_ratings(path, template, header=""):
+    rng = np.random.default_rng(0)
+    rows = [(u, i, int(rng.integers(1, 4)) + 2 * (i % 2)) for u in range(9) for i in range(8)]
+    rows = [row for row in rows if (row[0] + row[1]) % 4]
+    text = header + "".join(template.format(*row) + "\n" for row in rows)
+    path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+    return np.array(rows).T
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "header"),
+    [
+        ("u.data", "{}\t{}\t{}\t881250949", ""),
+        ("ratings.dat", "{}::{}::{}::978300760", ""),
+        ("ratings.csv", "{},{},{}.0,964982703", "userId,movieId,rating,timestamp\n"),
+        ("a.csv", "x;{2},0;{1};{0}", "Ratings\n\nnote;Stars;Item ID;User\n"),
+        ("a.csv.gz", "{},{},{}", "who,what,how\n"),
+    ],
+)
+def test_complete_reads_movielens_and_other_tables(run, tmp_path, name, template, header):
+    rows = write_ratings(tmp_path / name, template, header)
+    code, out, _ = run("complete", name, "--out", "fit.json", "--test", name, "--json")
+    wanted = qmix.complete(*rows).predict(*rows[:2])
+    np.testing.assert_array_equal(qmix.load("fit.json").predict(*rows[:2]), wanted)
+    rmse = np.sqrt(np.mean((wanted - rows[2]) ** 2))
+    assert code == 0 and json.loads(out)["test"]["rmse"] == pytest.approx(rmse)
+
+
+def test_complete_predicts_and_recommends_with_ids_as_written(run, tmp_path):
+    write_ratings(tmp_path / "a.csv", "00{},=film {},{}", "user,item,rating\n")
+    assert "54 ratings of 8 items by 9 users" in run("complete", "a.csv", "--out", "fit.json")[1]
+    saved = qmix.load("fit.json")
+    out = run("complete", "fit.json", "--top", "1", "--users", "007")[1]
+    assert out.splitlines()[1].startswith(f"007,'{saved.recommend('007', 1)[0]},")
+    (tmp_path / "b.csv").write_text("item,user\n=film 1,003\n")
+    header, row = csv.reader(run("complete", "a.csv", "--predict", "b.csv")[1].splitlines())
+    assert header == ["user", "item", "prediction", "p_1", "p_2", "p_3", "p_4", "p_5"]
+    assert float(row[2]) == pytest.approx(saved.predict("003", "=film 1"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("user,item,rating\na,b,1\na,b,2\n", "line 2 and line 3. Remove duplicates, or give --dup"),
+        ("user,item,rating\na,b,1\na,c,x\n", "(line 3), column 'rating'"),
+        ("user,item,rating\na,b,good\na,c,bad\n", "--levels"),
+        ("user,item,rating\na,b,1\n,c,2\n", "line 3: the user is missing"),
+        ("name,alien,brazil,cube\nann,1,2,3\n", "--columns"),
+    ],
+)
+def test_complete_names_what_is_wrong(run, tmp_path, text, words):
+    (tmp_path / "a.csv").write_text(text)
+    code, out, error = run("complete", "a.csv")
+    assert code == 1 and not out and error.count("\n") == 1 and words in error
+
+
+@pytest.mark.parametrize("oddity", ["", "\n", ",,\n", '"7",8,9\n'])
+def test_a_long_file_is_read_like_a_short_one(tmp_path, monkeypatch, oddity):
+    lines = [f"{k}, 0{k % 7} ,{k % 5 or ''}\n" for k in range(2000)]
+    lines.insert(1500, oddity)
+    (tmp_path / "a.csv").write_text("title\n\na,b,c\n" + "".join(lines))
+    by_line = files.read_table(tmp_path / "a.csv")
+    monkeypatch.setattr(files, "_HEAD", 3000)
+    at_once = files.read_table(tmp_path / "a.csv")
+    assert isinstance(at_once.lines, range) == (not oddity) and [*at_once.lines] == by_line.lines
+    np.testing.assert_equal(at_once.columns, by_line.columns)

@@ -1,6 +1,6 @@
 """Ratings grouped by user or by item into short blocks, so that sums become matrix products.
 
-NumPy multiplies such small matrices three times as fast as XLA does on a CPU, and compiles nothing.
+NumPy multiplies such small matrices twice as fast as XLA does on a CPU, and compiles nothing.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from scipy import sparse
 WIDTH = 16
 CHUNK = 8192
 """Ratings worked on at once: their arrays stay in a core's cache."""
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
 
 
 class Blocks(NamedTuple):

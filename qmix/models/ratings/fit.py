@@ -18,11 +18,12 @@ from qmix.models.ratings.propagate import Propagation, Settings
 from qmix.models.ratings.result import Completion
 from qmix.models.ratings.start import start_model
 
-DEFAULT_RANK = 20
+DEFAULT_RANK = 15
 MAX_RANK = 200
 MAX_LEVELS = 128
 MAX_BYTES = 64 * 2**30
 MAX_SWEEPS = 200
+_STRONG = 0.05
 _TOLERANCE = 2e-4
 """The gain in a sweep, for each rating, below which the fit has converged."""
 
@@ -47,7 +48,11 @@ def _checked_rank(rank: Any, data: Ratings) -> int:
 
 
 def _has_settled(trace: list[float], tolerance: float) -> bool:
-    return len(trace) > 3 and max(trace[-2:]) - min(trace[-3:-1]) < 2 * tolerance and np.ptp(trace[-3:]) < 20 * tolerance
+    """No gain in two sweeps. A slight fall is no loss: priors that shrink remove some optimism."""
+    if len(trace) < 4:
+        return False
+    gain = max(trace[-2:]) - min(trace[-3:-1])
+    return gain < 2 * tolerance and np.ptp(trace[-3:]) < 20 * tolerance
 
 
 def fit_ratings(
@@ -92,13 +97,16 @@ def fit_ratings(
             trace.append(state.sweep(bar))
     if not settled:
         notes.insert(0, f"The fit was still moving after {MAX_SWEEPS} sweeps. Try a lower rank.")
-    return Completion(
+    result = Completion(
         status="converged" if settled else "max_steps",
         notes=notes,
         steps=len(trace),
         trace=np.array(trace),
         fitted=fitted_model(state),
     )
+    if rank is None and result.rank == DEFAULT_RANK and result.strengths()[-1] > _STRONG:
+        notes.append(f"All {DEFAULT_RANK} factors are strong, so a higher rank may predict better.")
+    return result
 
 
 def complete(
@@ -119,12 +127,12 @@ def complete(
     """Fits a low-rank model to ratings, for predicting those that are missing.
 
     A rating is the cell in which m + noise falls, where m is a user's bias plus an item's plus the
-    product of their factors. Priors, each user's thresholds and each item's noise level are learned.
+    product of their factors. Priors, users' thresholds and items' noise levels are learned.
 
     Args:
         users, items: The id of each rating's user and item: any hashable values.
         ratings: Numbers, or labels whose order `levels` gives. NaN and None are left out.
-        rank: The most factors. By default 20; those that the data do not support fade away.
+        rank: The most factors. By default 15; those that the data do not support fade away.
         family: The noise: a class, or a one-dimensional instance to start from.
         fixed: Parameters of the noise to hold: values by name, names in the instance, or True.
         levels: All levels in order. By default the distinct ratings.

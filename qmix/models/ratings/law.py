@@ -1,5 +1,6 @@
 """The noise of the ratings: scoring cells under it, and learning it."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from qmix.families.base import AbstractFamily, field_names
 from qmix.families.parameters import values_of, with_values
 from qmix.families.shape import shapes_of
 from qmix.models.noise import Noise, expect, make_noise
-from qmix.models.ratings.blocks import CHUNK
+from qmix.models.ratings.blocks import CHUNK, COMPILER_OPTIONS
 
 Values = Float[np.ndarray, " cells"]
 
 _NODES = 16
 _NUDGE = 0.01
+_DEEPEST = 4.0
+"""How far the log of the noise's scale may fall, for ratings that have no noise."""
 _PULL = 0.25
 """The precision of a weak prior that holds each coordinate near its start."""
 
@@ -48,7 +51,7 @@ class Scores(NamedTuple):
 _make_noise = jax.jit(make_noise, static_argnames="nodes")
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 def _score(noise: Noise, cells: Float[Array, "4 chunk"]) -> tuple[Array, ...]:
     lower, upper, variance, unit = cells
     lower, upper, variance = lower / unit, upper / unit, variance / unit / unit
@@ -157,5 +160,3 @@ class LawLearner:
             if (trial.score(cells).log_mass - base.log_mass).sum(dtype=float) > -slack:
                 self.law, self.position = trial, position
                 return
-
-_DEEPEST = 4.0

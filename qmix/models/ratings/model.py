@@ -124,7 +124,10 @@ class Model:
             scores = self.law.score(Cells(*bounds, m, total, np.exp(self.item_log_scale[item])))
             new, target = surrogate(scores, m, None if is_plain else own)
             share = 0.7 if step else 1.0
-            weight, pulled = weight + share * (new - weight), pulled + share * (new * (target - bias) - pulled)
+            weight, pulled = (
+                weight + share * (new - weight),
+                pulled + share * (new * (target - bias) - pulled),
+            )
             equations = design.T @ np.c_[design * weight[:, None], pulled]
             table = self.user_prior.posterior(equations, features)
             if self.stretch_prior is not None:

@@ -9,17 +9,20 @@ from jaxtyping import Float
 from scipy import linalg
 
 from qmix.models import sweep
+from qmix.models.ratings.blocks import COMPILER_OPTIONS
 
 Table = Float[np.ndarray, "rows size size+1"]
 """Each row's gram with its moment as a last column; or its covariance with its mean."""
 Features = Float[np.ndarray, "rows features"]
 Rows = Float[np.ndarray, "rows size"]
 
-_LANES = 128
+_LANES = 256
 _STEP = 0.7
 """The share taken of a Newton step whose Hessian is only block diagonal."""
+_SLACK, _FADE = 5.0, 0.6
+"""So many imaginary rows ask for that share of the variance: what the data ignore fades away."""
 
-_solve = jax.jit(sweep.solve, compiler_options={"xla_cpu_prefer_vector_width": 512})
+_solve = jax.jit(sweep.solve, compiler_options=COMPILER_OPTIONS)
 
 
 class Regression(NamedTuple):
@@ -87,7 +90,7 @@ class Prior:
 
     def learn(self, table: Table) -> None:
         """Takes one step on the prior, and replaces each row's equations by its posterior."""
-        features, (rows, size, _) = self.features, table.shape
+        features, size = self.features, table.shape[1]
         # Here the prior is white, and the average posterior nearly diagonal.
         basis = linalg.eigh(self.uncertainty, self.covariance)[1]
         back, coef = basis.T @ self.covariance, self.coef @ basis
@@ -104,7 +107,7 @@ class Prior:
         inverses = np.linalg.inv(hessians)
         gradient = score.T @ features - ridges * coef.T
         step = _STEP * np.einsum("kfg,kg->fk", inverses, gradient)
-        if self.centered:
+        if self.centered:  # other intercepts would only trade places with the other side's biases
             last = basis[-1]
             step[0] = _STEP * last * (score.sum(0) @ last) / ((information.sum(0) + 0.1) @ last**2)
         coef, move = coef + step, features @ step.astype(np.float32)
@@ -117,18 +120,14 @@ class Prior:
         leverage /= np.maximum(1 - leverage * information, 0.05)
         _store(table, _posteriors(table, basis, mean + move - leverage * score, 1 + leverage))
 
-        # MacKay's updates, which are much faster than EM where rows say little.
+        # MacKay's updates, much faster than EM where rows say little. Each side goes half way.
         used = 1 - ridges * np.einsum("kff->kf", inverses)
-        self.ridges = (used.sum(0) + 1) / ((coef**2).sum(1) + B0)
-        expected = (information / (1 + leverage * information)).sum(0, float) + SLACK
-        found = (score.T @ score + FADE * SLACK * np.eye(size)) / np.sqrt(expected * expected[:, None])
+        self.ridges = (used.sum(0) + 1) / ((coef**2).sum(1) + 1e-3)
+        expected = (information / (1 + leverage * information)).sum(0, float) + _SLACK
+        found = score.T @ score + _FADE * _SLACK * np.eye(size)
+        found /= np.sqrt(expected * expected[:, None])
         growth, axes = np.linalg.eigh(found)
-        root = np.clip(growth, 0.1, 10)[:, None] ** (POWER / 2) * axes.T @ back
+        root = np.clip(growth, 0.1, 10)[:, None] ** 0.25 * axes.T @ back
         self.coef = coef @ back
         self.covariance = root.T @ root + np.diag(1e-4 * self.start_variances)
         self.uncertainty = table.mean(0)[:, :-1].astype(float)
-
-SLACK = 5.0
-FADE=0.6
-B0=0.001
-POWER = 0.5

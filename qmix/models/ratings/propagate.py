@@ -62,14 +62,20 @@ def surrogate(scores: Scores, m: Values, variance: Values | None) -> tuple[Value
 def leave_out(
     fitted: Values, variance: Values, weight: Values, target: Values
 ) -> tuple[Values, Values]:
-    """For each rating, its pull on its own fit per unit of variance, and that variance without it."""
+    """Each rating's pull on its own fit, per unit of variance, and that variance without it."""
     growth = 1 / np.maximum(1 - weight * variance, 1e-3)
     return weight * (target - fitted) * growth, variance * growth
 
 
+def _as_records(rows: np.ndarray) -> np.ndarray:
+    """NumPy scatters whole rows faster when it sees each as one value."""
+    return rows.view(f"V{rows.strides[0]}")[:, 0]
+
+
 def first_variances(rank: int, spread: float) -> np.ndarray:
-    shares = np.arange(1, rank + 1.0) ** -DECAY
-    return V0 * spread * np.sqrt(shares / shares.sum())
+    """Unequal, because a factor whose prior starts far too narrow is never found."""
+    shares = 1 / np.arange(1, rank + 1)
+    return 0.5 * spread * np.sqrt(shares / shares.sum())
 
 
 class Propagation:
@@ -88,12 +94,12 @@ class Propagation:
             features = self.pattern.features(rated), item_pattern.features(rated.T)
             del rated
             variances = np.r_[first_variances(rank, spread), 0.13 * spread**2]
-            priors = [Prior(rows, variances, centered=CENT) for rows in features]
+            priors = [Prior(rows, variances, centered=True) for rows in features]
             gaps = len(data.levels) - 2
             if settings.learns_thresholds and 0 < gaps <= _MOST_PERSONAL_LEVELS - 2:
                 self.stretch_prior = Prior(features[0], np.full(gaps, 0.05))
                 self.scale = self.scale._replace(stretch=np.zeros((shape[0], gaps)))
-            if ISC and "scatter" not in settings.held:
+            if "scatter" not in settings.held:
                 self.scale_prior = Prior(features[1], np.full(1, 0.005))
         self.users, self.items = (
             Side(Blocks.of(owner), np.zeros((rows, rank + 1, rank + 2), np.float32), prior)
@@ -108,7 +114,7 @@ class Propagation:
     def _first_messages(self, start: Start) -> Float[np.ndarray, "ratings+1 rank+5"]:
         data, rank = self.data, self.settings.rank
         bias, factors = start_users(data, start, rank)
-        factors *= np.sqrt(INIT * first_variances(rank, start.spread))
+        factors *= np.sqrt(first_variances(rank, start.spread)) / 2
         rows = np.zeros((len(bias) + 1, rank + 5), np.float32)
         rows[:-1, :rank], rows[:-1, _WEIGHT] = factors, 1.1 / start.spread**2
         if not self.is_plain:
@@ -170,7 +176,7 @@ class Propagation:
             message[:, _BIAS] = message[:, rank]
             message[:, rank], message[:, _TARGET] = not self.is_plain, target - message[:, _BIAS]
             message[:, _WEIGHT], message[:, _VARIANCE] = weight, own_variance
-            self.messages[places] = message
+            _as_records(self.messages)[places] = _as_records(message)
             self.messages[count] = 0
             if side is self.users:
                 found = (m, variance, scores.slope, scores.by_upper, scores.by_scale)
@@ -214,12 +220,8 @@ class Propagation:
         self._learn_scale()
         progress(1)
         if self.settings.ridge is not None:
-            squares = sum(np.square(s.table[:, :, -1], dtype=float).sum() for s in (self.items, self.users))
+            squares = sum(
+                np.square(s.table[:, :, -1], dtype=float).sum() for s in (self.items, self.users)
+            )
             total -= self.settings.ridge * squares / 2
         return float(total)
-
-V0 = 0.7
-DECAY=1
-INIT=.25
-ISC=True
-CENT=True

@@ -14,7 +14,12 @@ from qmix.models.ratings.scale import Scale
 
 _ARRAYS = ("item_log_scale", "rated", "starts")
 _TABLES = ("user_table", "item_table")
-_GROUPS = {"scale": Scale, "pattern": Pattern, "user_prior": Regression, "stretch_prior": Regression}
+_GROUPS = {
+    "scale": Scale,
+    "pattern": Pattern,
+    "user_prior": Regression,
+    "stretch_prior": Regression,
+}
 
 
 def _upper_half(table: Table) -> np.ndarray:
@@ -56,6 +61,9 @@ def from_record(record: dict[str, Any], family: Any) -> Model:
         ridge=record["ridge"],
         **arrays,
     )
-    if (len(model.user_table), len(model.item_table)) != (len(model.users) + 1, len(model.items) + 1):
+    if (len(model.user_table), len(model.item_table)) != (
+        len(model.users) + 1,
+        len(model.items) + 1,
+    ):
         raise TypeError("the ids do not match the factors")
     return model

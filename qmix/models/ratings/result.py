@@ -123,7 +123,7 @@ class Completion(Outcome):
         return dataclasses.replace(self, fitted=self.fitted.with_user(user, item, data.level))
 
     def strengths(self) -> Float[np.ndarray, " rank"]:
-        """The root mean square that each orthogonal factor adds to m, in deviations of the noise."""
+        """The root mean square that each orthogonal factor adds to m, in units of the noise."""
         left, right = (
             np.linalg.qr(factors / len(factors) ** 0.5, "r")
             for factors in (self.user_factors, self.item_factors)

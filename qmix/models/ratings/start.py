@@ -81,7 +81,5 @@ def start_users(data: Ratings, start: Start, rank: int) -> tuple[np.ndarray, np.
         residual -= bias.astype(np.float32)[owner]
         weight = weight * ((counts + 20) ** -0.5).astype(np.float32)[owner]
     matrix = sparse.csr_array((residual * weight, (data.user, data.item)))
-    factors = leading_vectors(matrix.T, rank, rounds=ROUNDS) * np.sqrt(len(bias))
+    factors = leading_vectors(matrix.T, rank, rounds=2) * np.sqrt(len(bias))
     return bias * start.spread, factors
-
-ROUNDS = 2
