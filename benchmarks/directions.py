@@ -79,7 +79,7 @@ def heavy_tails(decibels, repeats):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", qmix.FitWarning)  # at high ratios the maximum is on a boundary
-    count, squares = int(sys.argv[1]) if len(sys.argv) > 1 else 40, "squared error, as a share"
+    count, squares = int(sys.argv[1]) if len(sys.argv) > 1 else 24, "squared error, as a share"
     show([heavy_tails(-5, 2 * count)], "dB, 2 bits, t(3) noise", "Gaussian fit", "t fit", squares)
     show(
         [one_bit(level, count) for level in (-5, 0, 5, 10, 15, 20)],

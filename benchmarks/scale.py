@@ -1,8 +1,9 @@
-"""Growth with the rows at dim 10 and 2 bits: a pass at equal points, a whole fit, peak memory.
+"""Growth with the rows and with the cores, at dim 10 and 2 bits, each in a new process.
 
 python benchmarks/scale.py
 """
 
+import os
 import subprocess
 import sys
 
@@ -17,12 +18,14 @@ def measure(rows):
     qmix.fit(qmix.Gaussian, simulate(law, QUARTILES, 5000, 1))
     data = simulate(law, QUARTILES, rows, 0)
     seconds, fit = timed(qmix.fit, qmix.Gaussian, data)
-    peak = peak_gib()
-    plan = qmix.make_plan(law, data, points=16)
-    step = min(
-        timed(lambda: jax.block_until_ready(qmix.ecm_step(law, data, plan)))[0] for _ in range(3)
+    line = (
+        f"{rows} | {len(os.sched_getaffinity(0))} | {seconds:.2f} | {fit.steps} | {peak_gib():.2f}"
     )
-    print(f"{rows} | {seconds:.2f} | {fit.steps} | {peak:.2f} | {step:.3f}")
+    if len(os.sched_getaffinity(0)) > 1:
+        plan = qmix.make_plan(law, data, points=16)
+        steps = (timed(lambda: jax.block_until_ready(qmix.ecm_step(law, data, plan))) for _ in "12")
+        line += f" | {min(step[0] for step in steps):.3f}"
+    print(line)
 
 
 if __name__ == "__main__":
@@ -30,6 +33,8 @@ if __name__ == "__main__":
         measure(int(sys.argv[1]))
     else:
         describe_machine()
-        print("rows | fit, s | passes | peak GiB | ecm_step at 16 points, s", flush=True)
+        print("rows | cores | fit, s | passes | peak GiB | ecm_step at 16 points, s", flush=True)
         for rows in (10**4, 10**5, 10**6):
             subprocess.run([sys.executable, __file__, str(rows)], check=True)
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        subprocess.run([sys.executable, __file__, str(10**6)], check=True)

@@ -1,17 +1,11 @@
-"""Whole fits on one core, beside R's mvtnorm at equal accuracy: 10,000 rows, 2 bits.
+"""Whole fits on one core, beside R's mvtnorm at equal accuracy: 10,000 rows.
 
     python benchmarks/speed.py
 
 R gets a shift for each row, and few points: enough to bring it safely within 0.1 standard
 errors of the exact maximum. Its time leaves out starting R and reading the files.
-Both are medians over fresh data sets.
+Ours is the median over seven fresh data sets.
 """
-
-import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from common import (
@@ -20,7 +14,7 @@ from common import (
     describe_machine,
     distance,
     laws,
-    run_r,
+    mvtnorm,
     simulate,
     timed,
     use_one_core,
@@ -30,35 +24,17 @@ import qmix
 
 ROWS = 10_000
 R_POINTS = {10: 19, 20: 31}
-FIRST_CALL = """
-import time
-start = time.perf_counter()
-import numpy as np, qmix
-x = np.random.default_rng(0).multivariate_normal(
-    np.zeros(10), 0.5 ** abs(np.arange(10) - np.arange(10)[:, None]), 10_000
-)
-if "{family}" != "Gaussian":
-    x *= np.sqrt(np.random.default_rng(1).wald(1, 1, (10_000, 1)))
-quantizer = qmix.Quantizer([-0.6745, 0.0, 0.6745])
-qmix.fit(qmix.{family}, quantizer.boxes(quantizer(x)))
-print(time.perf_counter() - start)
-"""
+OTHER_CASES = [
+    ("1 bit, correlations 0.9^k", 0.9, qmix.Quantizer.sign(), (31, 61, 127, 251, 509, 1021)),
+    ("8 bits", 0.5, qmix.Quantizer.uniform(8, -4, 4), (5, 7, 13)),
+]
 
 
-def mvtnorm(data):
-    with tempfile.TemporaryDirectory() as folder:
-        for side in ("lower", "upper"):
-            np.savetxt(Path(folder, f"{side}.csv"), getattr(data, side), delimiter=",")
-        if run_r("mvtnorm_fit.R", folder, f"M={R_POINTS[data.dim]}", "rowshift=1") is None:
-            return None
-        return json.loads(Path(folder, "mvtnorm.json").read_text())
-
-
-def warm_fits(law):
-    qmix.fit(type(law), simulate(law, QUARTILES, ROWS, 99))
-    samples = [simulate(law, QUARTILES, ROWS, seed) for seed in range(7)]
+def warm_fits(law, quantizer=QUARTILES):
+    qmix.fit(type(law), simulate(law, quantizer, ROWS, 99))
+    samples = [simulate(law, quantizer, ROWS, seed) for seed in range(7)]
     seconds, fits = zip(*(timed(qmix.fit, type(law), data) for data in samples))
-    errors = np.median([timed(getattr, fit, "stderr")[0] for fit in fits[:3]])
+    errors = timed(getattr, fits[0], "stderr")[0]
     passes = np.median([fit.steps for fit in fits])
     print(
         f"dim {law.dim} {type(law).__name__}: {np.median(seconds):.3f} s, {passes:.0f} passes; "
@@ -68,27 +44,35 @@ def warm_fits(law):
     return np.median(seconds), samples, fits
 
 
+def compare(label, ours, samples, fit, ladder):
+    """Gives the peer more and more points, until it is within 0.1 standard errors."""
+    exact = qmix.fit(qmix.Gaussian, samples[0], accuracy=0.015, key=1)
+    for points in ladder:
+        if (peer := mvtnorm(samples[0], points)) is None:
+            return
+        errors = [distance(e, exact.model, exact.stderr) for e in (vars(fit.model), peer[1])]
+        if errors[1] < 0.1:
+            break
+    seconds = np.median([peer[0], *(mvtnorm(data, points)[0] for data in samples[1:])])
+    print(
+        f"  {label}, mvtnorm, {points} points: {seconds:.2f} s, {seconds / ours:.0f} times ours. "
+        f"Distance to the exact maximum: ours {errors[0]:.3f}, mvtnorm {errors[1]:.3f}",
+        flush=True,
+    )
+
+
 def main():
     use_one_core()
     describe_machine()
-    for dim in R_POINTS:
+    for dim, points in R_POINTS.items():
         family = laws(autoregressive(dim))
         ours, samples, fits = warm_fits(family["gaussian"])
+        compare("2 bits", ours, samples[: 3 if dim == 10 else 1], fits[0], [points])
         for name in ("t", "gh"):
             print(f"  {warm_fits(family[name])[0] / ours:.1f} times the Gaussian fit")
-        peers = [mvtnorm(data) for data in samples[:3]]
-        if peers[0] is not None:
-            exact = qmix.fit(qmix.Gaussian, samples[0], accuracy=0.01, key=1)
-            theirs = {"loc": peers[0]["mean"], "scatter": peers[0]["covariance"]}
-            errors = [distance(e, exact.model, exact.stderr) for e in (vars(fits[0].model), theirs)]
-            seconds = np.median([peer["seconds"] for peer in peers])
-            print(
-                f"dim {dim} mvtnorm: {seconds:.2f} s, {seconds / ours:.0f} times ours. Distance to "
-                f"the exact maximum: ours {errors[0]:.3f}, mvtnorm {errors[1]:.3f}"
-            )
-    for family in ("Gaussian", "StudentT", "GeneralizedHyperbolic"):
-        output = subprocess.check_output([sys.executable, "-c", FIRST_CALL.format(family=family)])
-        print(f"first {family} fit in a new process, dim 10, with imports: {float(output):.1f} s")
+    for label, rho, quantizer, ladder in OTHER_CASES:
+        ours, samples, fits = warm_fits(laws(autoregressive(10, rho))["gaussian"], quantizer)
+        compare(label, ours, samples[:1], fits[0], ladder)
 
 
 if __name__ == "__main__":

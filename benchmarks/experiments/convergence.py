@@ -1,7 +1,5 @@
 """Convergence: plain ECM from 10,000 rows cut at 0.3, at dim 5, with the shape held."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,25 +10,34 @@ from experiments import draws, panels, paper_laws, show
 GROUPS = ("loc", "skew", "scatter")
 
 
-def interior_problem(name, dim):
-    """The first parameter draw whose maximum is interior. A boundary has no linear rate."""
-    for seed in itertools.count():
-        law = paper_laws(dim, seed)[name]
-        if np.linalg.eigvalsh(law.scatter)[0] < 0.1:
-            continue
-        shape = {field: value for field, value in vars(law).items() if field not in GROUPS}
-        quantizer = qmix.Quantizer.sign(0.3)
-        data = quantizer.boxes(
-            *np.unique(quantizer(draws(law, 1, 10_000)[0]), axis=0, return_counts=True)
-        )
-        fit = qmix.fit(type(law), data, fixed=shape, accuracy=0.3)
-        if fit.converged:
-            return seed, fit.model, data, tuple(shape)
+def interior_problem(name, dim, count):
+    """Of some parameter draws, the one that these bits determine best.
+
+    With a free skew most have their maximum on a boundary, where there is no linear rate.
+    """
+    quantizer, laws = (
+        qmix.Quantizer.sign(0.3),
+        [paper_laws(dim, seed)[name] for seed in range(count)],
+    )
+    held = tuple(field for field in vars(laws[0]) if field not in GROUPS)
+
+    def doubt(law):
+        variance = qmix.cramer_rao(law, quantizer, 1, fixed=held, points=64).variance
+        spread = np.mean(variance.get("skew", variance.loc) / np.diagonal(law.scatter))
+        return spread / np.linalg.eigvalsh(law.scatter)[0]
+
+    for seed in np.argsort([doubt(law) for law in laws]):
+        codes = quantizer(draws(laws[seed], 1, 10_000)[0])
+        data = quantizer.boxes(*np.unique(codes, axis=0, return_counts=True))
+        fixed = {field: getattr(laws[seed], field) for field in held}
+        if (fit := qmix.fit(type(laws[seed]), data, fixed=fixed, accuracy=0.5)).converged:
+            return seed, fit.model, data, held
+    raise RuntimeError(f"No draw of {name} has an interior maximum.")
 
 
-def measure(name, dim, points):
-    seed, fitted, data, held = interior_problem(name, dim)
-    plan = qmix.make_plan(fitted, data, points=points)
+def measure(name, dim, count):
+    seed, fitted, data, held = interior_problem(name, dim, count)
+    plan = qmix.make_plan(fitted, data, points=64)
     groups = [group for group in GROUPS if hasattr(fitted, group)]
     half = {group: getattr(fitted, group) / 2 for group in groups}
     half["scatter"] += np.eye(dim) / 2
@@ -77,8 +84,9 @@ def run(quick):
     rows = []
     for name, panel in zip(names, axes):
         with jax.enable_x64(True):
-            row, curves = measure(name, 3 if quick else 5, 32)
+            row, curves = measure(name, 3 if quick else 5, 2 if quick else 200)
         rows.append(row)
+        print(*row, flush=True)
         for group, curve in curves.items():
             panel.semilogy(curve, label=group)
         panel.set(title=name, xlabel="plain ECM step", ylabel="distance to the solution")

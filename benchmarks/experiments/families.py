@@ -43,6 +43,7 @@ def with_the_truth_held(laws, names, sizes, repeats):
                 for each in laws
             ]
             table.setdefault(name, []).append(np.mean([error for error, _ in found]))
+            print(name, rows, f"{table[name][-1]:.3g}", flush=True)
             troubled.append(f"{sum(bad for _, bad in found)}/{count * len(laws)}")
     bounds = [bound(each["gh"], sign, known("gh", each["gh"])) for each in laws]
     table["Cramér-Rao bound"] = np.mean(bounds) / np.array(sizes)
@@ -78,7 +79,7 @@ def with_nothing_held(laws, names, rows):
 
 
 def run(quick):
-    names = ["gaussian", "gh"] if quick else ["gaussian", "t", "skew-t", "gh"]
+    names = ["gh", "gaussian"] if quick else ["gh", "gaussian", "t", "skew-t"]
     laws = [paper_laws(2 if quick else 5, seed) for seed in range(1 if quick else 10)]
     sizes = (1000,) if quick else (100, 1000, 10_000)
     table = with_the_truth_held(laws, names, sizes, 2 if quick else 10)

@@ -71,7 +71,7 @@ def flat_directions(sample: Sample, summit: Summit) -> Vectors:
     """Whitened directions along which the likelihood does not change.
 
     No row's score points along such a direction. That also happens when there are few distinct
-    rows, so each suspect is confirmed by the observed curvature.
+    rows, or under a structure that fits badly, so each suspect is confirmed by the curvature.
     """
     curvature, size = summit.curvature, summit.point.chart.size
     information, none = curvature.information, np.zeros((0, size))
@@ -90,7 +90,7 @@ def flat_directions(sample: Sample, summit: Summit) -> Vectors:
     if not count or (count > _MOST_SUSPECTS and sample.rows < 2 * size):
         return none
     suspects = vectors[:count]
-    if sample.rows >= 10 * size:
+    if sample.rows >= 10 * size and not sample.chart.setup.form:
         return suspects
     observed = _score_slopes(sample, summit.reading.point, suspects, central=True) @ suspects.T
     values, vectors = np.linalg.eigh((observed + observed.T) / 2)

@@ -184,7 +184,9 @@ def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
         noise = weight * (b - a) / 2
         bias = (jnp.tanh(gap) * noise).at[0].set(weight * log_cosh)
 
-        def products(left: Array, right: Array) -> Array:
+        def products() -> Array:
+            # Fused into the product, the slicing would make it five times slower.
+            left, right = lax.optimization_barrier((flat[1:, :LANES] * weight, flat[1:, -LANES:]))
             return left @ right.T if options.dense else (left * right).sum(1)
 
         shape = (len(a) - 1,) * (1 + options.dense)
@@ -196,9 +198,7 @@ def score_batch(request: Request, batch: Batch, options: Options) -> Sums:
             lax.cond(
                 request.with_information,
                 products,
-                lambda *_: jnp.zeros(shape, dtype),
-                a[1:] * weight,
-                b[1:],
+                lambda: jnp.zeros(shape, dtype),
             ),
         )
 
