@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import resource
 import sys
+import time
 
 import numpy as np
 from common import CASES, describe_machine, timed, use_one_core
@@ -81,12 +82,15 @@ def paper_rows(ratings):
 
 
 def paper(ridge=1.0):
-    """Like the paper, it scores m itself for RMSE and the cell of m for accuracy."""
+    """Like the paper, it scores the cell of m for accuracy, and m (held in 1 to 5) for RMSE."""
     train, test = movielens("ml-1m")
     for name, (ratings, noise, options, theirs) in paper_rows(train[2]).items():
         print(f"{name}: the paper has accuracy {theirs[0]}, RMSE {theirs[1]}, {theirs[2]} s")
-        for label, penalty in (("plain", ridge), ("with priors", None)):
-            settings = {"rank": 2, "family": noise, "fixed": True, "ridge": penalty}
+        models = {"plain": {"fixed": True, "ridge": ridge}, "with priors": {"fixed": True}}
+        if name == "GH":
+            models["with priors, noise learned"] = {"fixed": "loc"}
+        for label, model in models.items():
+            settings = {"rank": 2, "family": noise} | model
             seconds, result = timed(qmix.complete, *train[:2], ratings, **settings, **options)
             m = np.clip(result.latent(*test[:2]), 1, 5)
             accuracy, rmse = np.mean(m.round() == test[2]), np.sqrt(np.mean((m - test[2]) ** 2))
@@ -125,9 +129,11 @@ def families():
 def scale():
     for count in (10**5, 10**6, 10**7):
         rows = simulate(count, count // 100, count // 250, 10, lambda r, n: r.normal(0, 0.7, n))
-        seconds, result = timed(qmix.complete, *rows)
+        start = time.process_time()
+        result = qmix.complete(*rows)
+        seconds = time.process_time() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"{count:,} ratings: {seconds:.1f} s, {result.steps} sweeps, {peak:.2f} GiB")
+        print(f"{count:,} ratings: {seconds:.1f} CPU s, {result.steps} sweeps, {peak:.2f} GiB")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import qmix
-from qmix.models.ratings import fit
+from qmix.models.ratings import converge, propagate
 from tests.support import case_file
 
 CUTS = np.array([-1.5, -0.5, 0.5, 1.5])
@@ -203,10 +203,25 @@ def test_bad_input_is_named(change, words):
 
 
 def test_a_fit_that_is_cut_short_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(fit, "MAX_SWEEPS", 2)
+    monkeypatch.setattr(converge, "MAX_SWEEPS", 2)
     with pytest.warns(qmix.FitWarning, match="still moving"):
         assert qmix.complete(*TRAIN, progress=True).status == "max_steps"
     assert "fitting" in capsys.readouterr().err
+
+
+def test_sweeps_that_go_astray_are_taken_back(result, monkeypatch):
+    sweep = propagate.Propagation.sweep
+
+    def spoiled(state, progress):
+        state.sweeps = getattr(state, "sweeps", 0) + 1
+        state.messages *= np.nan if state.sweeps == 6 else 1
+        return sweep(state, progress)
+
+    monkeypatch.setattr(propagate.Propagation, "sweep", spoiled)
+    with pytest.warns(qmix.FitWarning, match="unstable"):
+        early = qmix.complete(*TRAIN)
+    np.testing.assert_array_equal(early.trace, result.trace[:4])
+    assert np.corrcoef(early.predict(*TEST[:2]), result.predict(*TEST[:2]))[0, 1] > 0.99
 
 
 @settings(max_examples=25)

@@ -13,7 +13,6 @@ from scipy import sparse
 WIDTH = 16
 CHUNK = 8192
 """Ratings worked on at once: their arrays stay in a core's cache."""
-COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
 
 
 class Blocks(NamedTuple):

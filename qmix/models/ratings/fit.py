@@ -1,6 +1,5 @@
 """`complete`: from ratings to a `Completion`."""
 
-import contextlib
 import numbers
 from typing import Any
 
@@ -8,13 +7,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from qmix.estimation.host import host_numerics
-from qmix.estimation.progress import Progress
 from qmix.families.base import AbstractFamily
 from qmix.families.gaussian import Gaussian
+from qmix.models.ratings.converge import converge
 from qmix.models.ratings.data import Ratings, check_ratings
 from qmix.models.ratings.law import given_values
 from qmix.models.ratings.model import fitted_model
-from qmix.models.ratings.propagate import Propagation, Settings
+from qmix.models.ratings.propagate import Settings
 from qmix.models.ratings.result import Completion
 from qmix.models.ratings.start import start_model
 
@@ -22,10 +21,7 @@ DEFAULT_RANK = 15
 MAX_RANK = 200
 MAX_LEVELS = 128
 MAX_BYTES = 64 * 2**30
-MAX_SWEEPS = 200
 _STRONG = 0.05
-_TOLERANCE = 2e-4
-"""The gain in a sweep, for each rating, below which the fit has converged."""
 
 
 def _checked_rank(rank: Any, data: Ratings) -> int:
@@ -45,14 +41,6 @@ def _checked_rank(rank: Any, data: Ratings) -> int:
             f"{MAX_BYTES // 2**30} GiB. Lower the rank."
         )
     return rank
-
-
-def _has_settled(trace: list[float], tolerance: float) -> bool:
-    """No gain in two sweeps. A slight fall is no loss: priors that shrink remove some optimism."""
-    if len(trace) < 4:
-        return False
-    gain = max(trace[-2:]) - min(trace[-3:-1])
-    return gain < 2 * tolerance and np.ptp(trace[-3:]) < 20 * tolerance
 
 
 def fit_ratings(
@@ -89,23 +77,19 @@ def fit_ratings(
     settings = Settings(_checked_rank(rank, data), ridge, held, learns_thresholds)
     start = start_model(data, kind, given, thresholds, bool(exact))
 
-    trace: list[float] = []
-    tolerance = max(_TOLERANCE * len(data.user), 0.05) / (1 if ridge is None else 4)
-    with host_numerics(0), contextlib.closing(Progress(progress, trace)) as bar:
-        state = Propagation(data, start, settings)
-        while not (settled := _has_settled(trace, tolerance)) and len(trace) < MAX_SWEEPS:
-            trace.append(state.sweep(bar))
-    if not settled:
-        notes.insert(0, f"The fit was still moving after {MAX_SWEEPS} sweeps. Try a lower rank.")
+    with host_numerics(0):
+        state, trace, status, remarks = converge(data, start, settings, progress)
     result = Completion(
-        status="converged" if settled else "max_steps",
-        notes=notes,
+        status=status,
+        notes=remarks + notes,
         steps=len(trace),
         trace=np.array(trace),
         fitted=fitted_model(state),
     )
     if rank is None and result.rank == DEFAULT_RANK and result.strengths()[-1] > _STRONG:
-        notes.append(f"All {DEFAULT_RANK} factors are strong, so a higher rank may predict better.")
+        result.notes.append(
+            f"All {DEFAULT_RANK} factors are strong, so a higher rank may predict better."
+        )
     return result
 
 

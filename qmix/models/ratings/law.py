@@ -1,21 +1,19 @@
 """The noise of the ratings: scoring cells under it, and learning it."""
 
-import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from qmix.ecm.constraints import check_known
 from qmix.families.base import AbstractFamily, field_names
-from qmix.families.parameters import values_of, with_values
+from qmix.families.parameters import check_known, values_of, with_values
 from qmix.families.shape import shapes_of
 from qmix.models.noise import Noise, expect, make_noise
-from qmix.models.ratings.blocks import CHUNK, COMPILER_OPTIONS
+from qmix.models.options import compiled
+from qmix.models.ratings.blocks import CHUNK
 
 Values = Float[np.ndarray, " cells"]
 
@@ -48,10 +46,10 @@ class Scores(NamedTuple):
     by_scale: Values
 
 
-_make_noise = jax.jit(make_noise, static_argnames="nodes")
+_make_noise = compiled(make_noise, static_argnames="nodes")
 
 
-@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+@compiled
 def _score(noise: Noise, cells: Float[Array, "4 chunk"]) -> tuple[Array, ...]:
     lower, upper, variance, unit = cells
     lower, upper, variance = lower / unit, upper / unit, variance / unit / unit

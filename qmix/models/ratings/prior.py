@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 from scipy import linalg
 
 from qmix.models import sweep
-from qmix.models.ratings.blocks import COMPILER_OPTIONS
+from qmix.models.options import compiled
 
 Table = Float[np.ndarray, "rows size size+1"]
 """Each row's gram with its moment as a last column; or its covariance with its mean."""
@@ -22,7 +21,7 @@ _STEP = 0.7
 _SLACK, _FADE = 5.0, 0.6
 """So many imaginary rows ask for that share of the variance: what the data ignore fades away."""
 
-_solve = jax.jit(sweep.solve, compiler_options=COMPILER_OPTIONS)
+_solve = compiled(sweep.solve)
 
 
 class Regression(NamedTuple):

@@ -192,6 +192,7 @@ class Propagation:
             table = self.scale.equations(data.user, data.level, record.slope, record.by_upper)
             if self.stretch_prior is None:
                 solve_ridge(table, 1.0)
+                table[:, :, -1] += 0.3 * (self.scale.stretch - table[:, :, -1])  # or it overshoots
             else:
                 self.stretch_prior.learn(table)
             self.scale = self.scale.toward(table[:, :, -1])
