@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from qmix import storage
 from qmix.cli import shared
@@ -20,6 +21,9 @@ from qmix.models.ratings.start import level_values
 
 def _fit(options: Completing) -> Completion:
     if options.file.suffix.lower() == ".json":
+        for name in ("rank", "family", "fixed", "thresholds", "ridge", "levels"):
+            if getattr(options, name) != getattr(Completing, name):
+                raise ValueError(f"{options.file} is already fitted, so --{name} does not apply.")
         if not isinstance(saved := load(options.file), Completion):
             raise ValueError(f"{options.file} holds another kind of fit.")
         return saved
@@ -40,13 +44,12 @@ def _fit(options: Completing) -> Completion:
 
 
 def _test_scores(result: Completion, rows: Rows) -> dict[str, float]:
-    is_exact = result.fitted.scale.points is not None
-    level, levels = level_codes(rows.ratings, None if is_exact else result.levels, rows.place)
+    level, levels = level_codes(rows.ratings, result.fitted.allowed, rows.place)
     rated = np.flatnonzero(level >= 0)
     if not len(rated):
         raise ValueError("The test file has no ratings.")
     truth, values = level[rated], level_values(levels)
-    if is_exact:
+    if result.fitted.allowed is None:
         error = result.predict(rows.users, rows.items)[rated] - values[truth]
         return {"rmse": float(np.sqrt(np.mean(error**2)))}
     shares = result.predict_proba(rows.users, rows.items)[rated]
@@ -73,7 +76,7 @@ def _recommendations(result: Completion, options: Completing) -> tuple[list, lis
     if strangers := [user for user in chosen if user not in known]:
         raise ValueError(f"User {strangers[0]!r} has no ratings.")
     users, items = [], []
-    for user in chosen or result.users:
+    for user in tqdm(chosen or result.users, "recommending", leave=False, delay=2, disable=None):
         best = result.recommend(user, 10 if options.top is None else options.top)
         users += [user] * len(best)
         items += best

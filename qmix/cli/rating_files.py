@@ -35,7 +35,7 @@ def as_id(cell: str | float) -> Any:
     """A whole number where that loses nothing; 007 stays text."""
     if isinstance(cell, str):
         return int(cell) if _WHOLE_NUMBER.fullmatch(cell) else cell or None
-    return int(cell) if cell.is_integer() else cell
+    return int(cell) if float(cell).is_integer() else cell
 
 
 def _ids(table: Table, name: str) -> list:

@@ -131,6 +131,12 @@ def test_recommendations_are_the_best_unrated_items(result):
     assert len(result.recommend("stranger", 1000)) == 80 and result.recommend(7, 0) == []
 
 
+def test_a_whole_row_is_predicted_like_its_pairs(result):
+    items = np.arange(400) % 90
+    pairs = result.predict_proba([7] * 400 + [8], [*items, 0])[:-1]
+    np.testing.assert_allclose(result.predict_proba(7, items), pairs, atol=1e-5)
+
+
 def test_strangers_get_the_average(result):
     by_item = np.bincount(TRAIN[1], TRAIN[2]) / np.bincount(TRAIN[1])
     assert np.corrcoef(result.predict("who", np.arange(80)), by_item)[0, 1] > 0.8
@@ -164,6 +170,8 @@ def test_two_levels_half_stars_and_exact_values():
     assert halves.predict_proba(*TEST[:2])[:, -1].mean() < 0.02
     exact = qmix.complete(*TRAIN[:2], noisy)
     assert np.std(exact.predict(*TEST[:2]) - truth) < 0.15 and "exact" in exact.notes[0]
+    twin = exact.fold_in("twin", np.arange(40), TRUTH[0, :40]).predict("twin", np.arange(80))
+    assert np.std(twin - TRUTH[0]) < 0.15
 
 
 def test_missing_ratings_and_duplicates_are_left_out(result):

@@ -21,8 +21,8 @@ def _has_settled(trace: list[float], tolerance: float) -> bool:
     if len(trace) < 4:
         return False
     gain = max(trace[-2:]) - min(trace[-3:-1])
-    is_steady = gain < 2 * tolerance and np.ptp(trace[-3:]) < 20 * tolerance
-    return is_steady or np.argmax(trace) < len(trace) - _PATIENCE
+    is_steady = gain < 2 * tolerance and float(np.ptp(trace[-3:])) < 20 * tolerance
+    return is_steady or int(np.argmax(trace)) < len(trace) - _PATIENCE
 
 
 def _sweep(state: Propagation, bar: Progress) -> float:

@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 import numpy as np
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from qmix.estimation.host import host_numerics
 from qmix.families.base import AbstractFamily

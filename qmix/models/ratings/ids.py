@@ -32,8 +32,8 @@ def as_list(values: Any, name: str) -> list:
     """A sequence as a list, without the coercion to one type that NumPy would make."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise ValueError(f"{name} must be a sequence, not {values!r}.")
-    if getattr(values, "ndim", 1) != 1:
-        raise ValueError(f"{name} must have one dimension, not the shape {np.shape(values)}.")
+    if (ndim := getattr(values, "ndim", 1)) != 1:
+        raise ValueError(f"{name} must have one dimension, not {ndim}.")
     if isinstance(values, np.ndarray) and values.dtype.kind == "M":
         values = values.astype("datetime64[us]")
     for method in ("tolist", "to_list", "to_pylist"):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -53,7 +54,8 @@ _make_noise = compiled(make_noise, static_argnames="nodes")
 def _score(noise: Noise, cells: Float[Array, "4 chunk"]) -> tuple[Array, ...]:
     lower, upper, variance, unit = cells
     lower, upper, variance = lower / unit, upper / unit, variance / unit / unit
-    log_mass, slope, curvature, precision, by_upper = expect(noise, lower, upper, 0.0, variance)
+    m = jnp.zeros_like(unit)
+    log_mass, slope, curvature, precision, by_upper = expect(noise, lower, upper, m, variance)
     exact = lower == upper
     low, high = (jnp.where(jnp.isinf(bound), 0, bound) for bound in (lower, upper))
     by_scale = low * (slope + by_upper) - high * by_upper - variance * (slope**2 - curvature)
@@ -71,7 +73,8 @@ class Law:
         values = values_of(model) | {"loc": np.zeros(1), "scatter": np.ones((1, 1))}
         values["skew"] = values.get("skew", 0) / self.deviation
         single = {name: np.asarray(value, np.float32) for name, value in values.items()}
-        self.noise = _make_noise(with_values(model, single), _NODES)
+        with jax.enable_x64(False):
+            self.noise = _make_noise(with_values(model, single), _NODES)
 
     def score(self, cells: Cells) -> Scores:
         count, center = len(cells.m), cells.m + np.float64(self.loc)
@@ -79,7 +82,8 @@ class Law:
         table = np.ones((4, -(-count // CHUNK) * CHUNK), np.float32)
         for row, column in zip(table, (*columns, cells.scale * self.deviation)):
             row[:count] = column
-        parts = [_score(self.noise, table[:, k : k + CHUNK]) for k in range(0, count, CHUNK)]
+        with jax.enable_x64(False):  # one program, whatever the caller's setting
+            parts = [_score(self.noise, table[:, k : k + CHUNK]) for k in range(0, count, CHUNK)]
         return Scores(*(np.concatenate(column)[:count] for column in zip(*parts)))
 
 

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from qmix.families.base import AbstractFamily
 from qmix.models.ratings.blocks import CHUNK
-from qmix.models.ratings.data import Codes
+from qmix.models.ratings.data import Codes, is_number
 from qmix.models.ratings.ids import Ids
 from qmix.models.ratings.law import Cells, Law, Values
 from qmix.models.ratings.pattern import Pattern
@@ -21,6 +21,13 @@ from qmix.models.ratings.start import level_values
 
 _PAIRS = 256
 _FOLDING_STEPS = 30
+
+
+def _second_moment(row: Float[np.ndarray, "size size+1"]) -> Float[np.ndarray, "size size"]:
+    """Of what multiplies the other side's row: the factors, and a 1 in place of the bias."""
+    factors = row[:, -1].copy()
+    factors[-1] = 1
+    return np.outer(factors, factors) + np.pad(row[:-1, :-2], (0, 1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,8 +63,27 @@ class Model:
     def edges(self) -> np.ndarray:
         return self.scale.edges()
 
+    @property
+    def allowed(self) -> list | None:
+        """The ratings that new data may hold, or None for any number."""
+        is_open = self.scale.points is not None and all(map(is_number, self.levels))
+        return None if is_open else self.levels
+
+    def _whole_row(self, user: int) -> tuple[Values, Values]:
+        """`latent` for one user and every item, as products with no gathering."""
+        own, others = self.user_table[user], self.item_table
+        design = others[:, :, -1].copy()
+        design[:, -1] = 1
+        square = np.pad(_second_moment(own), ((0, 0), (0, 1))).ravel()
+        variance = np.einsum("pi,pi->p", design @ own[:, :-1], design)
+        variance += others.reshape(len(others), -1) @ square
+        return design @ own[:, -1] + others[:, -1, -1], np.maximum(variance, 0)
+
     def latent(self, user: Codes, item: Codes) -> tuple[Values, Values]:
         """The mean and variance of m."""
+        if len(user) > max(_PAIRS, len(self.items) // 4) and (user == user[0]).all():
+            mean, variance = self._whole_row(user[0])
+            return mean[item], variance[item]
         mean, variance = np.empty((2, len(user)), np.float32)
         for start in range(0, len(user), _PAIRS):
             part = slice(start, start + _PAIRS)
@@ -99,7 +125,7 @@ class Model:
         offset = self.law.deviation * np.exp(log_weight) @ mean * np.exp(self.item_log_scale[item])
         return np.clip(self.latent(user, item)[0] + offset + self.law.loc, points[0], points[-1])
 
-    def _infer_user(self, item: Codes, level: Codes) -> tuple[np.ndarray, np.ndarray]:
+    def _infer_user(self, item: Codes, level: Codes, levels: list) -> tuple[np.ndarray, np.ndarray]:
         """A new user's posterior and stretch, with the items as they are."""
         is_plain, nobody = self.ridge is not None, np.zeros_like(item)
         features = np.ones((1, 1))
@@ -110,6 +136,8 @@ class Model:
         design, bias = others[:, :, -1].copy(), others[:, -1, -1]
         design[:, -1] = not is_plain
         scale = self.scale._replace(stretch=self.scale.stretch[-1:])
+        if scale.points is not None:
+            scale = scale._replace(points=level_values(levels))
         table, weight, pulled = self.user_table[-1].astype(float), 0 * bias, 0 * bias
         for step in range(_FOLDING_STEPS):
             covariance, mean = table[:, :-1] * (not is_plain), table[:, -1]
@@ -117,9 +145,7 @@ class Model:
             target = np.divide(pulled, weight, out=0 * bias, where=weight > 0)
             pull, own = leave_out(fitted, variance, weight, target)
             m = fitted - pull * variance + bias
-            factors = np.append(mean[:-1], 1)
-            square = np.outer(factors, factors) + np.pad(covariance[:-1, :-1], (0, 1))
-            total = own + np.tensordot(others[:, :, :-1], square, 2)
+            total = own + np.tensordot(others[:, :, :-1], _second_moment(table), 2)
             bounds = scale.bounds(scale.edges(), nobody, level)
             scores = self.law.score(Cells(*bounds, m, total, np.exp(self.item_log_scale[item])))
             new, target = surrogate(scores, m, None if is_plain else own)
@@ -137,14 +163,14 @@ class Model:
         table[:, :-1] *= not is_plain
         return table.astype(np.float32), scale.stretch[0]
 
-    def with_user(self, user: object, item: Codes, level: Codes) -> Self:
+    def with_user(self, user: object, item: Codes, level: Codes, levels: list) -> Self:
         users = Ids([*self.users.labels, user])
         row, is_new = users.find([user])[0], len(users) > len(self.users)
 
         def put(rows: np.ndarray, value: np.ndarray) -> np.ndarray:
             return np.concatenate([rows[:row], value[None], rows[row + (not is_new) :]])
 
-        table, stretch = self._infer_user(item, level)
+        table, stretch = self._infer_user(item, level, levels)
         scale = self.scale
         if self.stretch_prior is not None:
             scale = scale._replace(stretch=put(scale.stretch, stretch))

@@ -116,16 +116,17 @@ class Completion(Outcome):
     def fold_in(self, user: Hashable, items: Any, ratings: Any) -> Self:
         """A copy that knows this user by these ratings alone. Nothing else is refitted."""
         items = as_list(items, "items")
-        data = check_ratings([user] * len(items), items, ratings, self.fitted.levels, "error")
+        data = check_ratings([user] * len(items), items, ratings, self.fitted.allowed, "error")
         item = self.fitted.items.find(data.items.labels)[data.item]
         if not (item < len(self.fitted.items)).any():
             raise ValueError(f"None of these items is known, such as {items[0]!r}.")
-        return dataclasses.replace(self, fitted=self.fitted.with_user(user, item, data.level))
+        fitted = self.fitted.with_user(user, item, data.level, data.levels)
+        return dataclasses.replace(self, fitted=fitted)
 
     def strengths(self) -> Float[np.ndarray, " rank"]:
         """The root mean square that each orthogonal factor adds to m, in units of the noise."""
         left, right = (
-            np.linalg.qr(factors / len(factors) ** 0.5, "r")
+            np.asarray(np.linalg.qr(factors / len(factors) ** 0.5, "r"))
             for factors in (self.user_factors, self.item_factors)
         )
         return np.linalg.svd(left @ right.T, compute_uv=False) / self.fitted.law.deviation
