@@ -5,10 +5,11 @@ python benchmarks/sparse.py [speed] [matrices] [paper] [large]
 
 import resource
 import sys
+import time
 import warnings
 
 import numpy as np
-from common import describe_machine, timed, use_one_core
+from common import describe_machine, use_one_core
 from scipy import fft, signal, sparse
 
 import qmix
@@ -21,6 +22,13 @@ PAPER = {
     qmix.SkewT: (0.889, 0.770, 0.524),
     qmix.GeneralizedHyperbolic: (0.892, 0.772, 0.541),
 }
+
+
+def timed(function, *arguments):
+    """CPU seconds, which on one core are the wait less what other programs took."""
+    start = time.process_time()
+    result = function(*arguments)
+    return time.process_time() - start, result
 
 
 def correlated(rho):
@@ -166,7 +174,7 @@ def large():
 if __name__ == "__main__":
     use_one_core()
     describe_machine()
-    warnings.filterwarnings("ignore", module="skglm|sklearn")
+    warnings.filterwarnings("ignore", message=".*faster on contiguous")
     for part in speed, matrices, paper, large:
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

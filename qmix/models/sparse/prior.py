@@ -49,12 +49,16 @@ def _hyperprior(prior: Coordinates, count: int, noise: float) -> tuple[float, li
     """Weak: at least one entry, few rather than many, and a slab that stands out of the noise."""
     odds, tail, log_variance, exponent = prior
     density = float(expit(odds))
-    empty, hidden = 0.25 / (count * density), 2 * noise * np.exp(-log_variance)
+    # A wider slab makes the messages noisier. Without the cap and the pull towards the data's own
+    # scale, the two would chase each other where the rows say little.
+    empty, hidden = 0.25 / (count * density), 2 * min(noise, 0.1) * np.exp(-log_variance)
+    wide = max(log_variance, 0)
     tail, exponent = tail - _TAIL_MEAN, exponent - 0.5
     value = -np.log(density) / 4 - empty - np.logaddexp(0, odds) / 2
     value -= tail**2 / (2 * _TAIL_VARIANCE) + log_variance / 4 + hidden + 2 * exponent**2
+    value -= wide**2 / 8
     by_odds = (empty - 0.25) * (1 - density) - density / 2
-    score = [by_odds, -tail / _TAIL_VARIANCE, hidden - 0.25, -4 * exponent]
+    score = [by_odds, -tail / _TAIL_VARIANCE, hidden - 0.25 - wide / 4, -4 * exponent]
     return value, score, [0.25 + empty, 1 / _TAIL_VARIANCE, hidden + 0.5, 4.0]
 
 
