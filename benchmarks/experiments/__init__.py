@@ -1,5 +1,7 @@
 """What the paper's experiments share."""
 
+import itertools
+
 import jax
 import numpy as np
 from matplotlib.figure import Figure
@@ -24,13 +26,25 @@ def paper_laws(dim, seed, df=5.0):
     }
 
 
+def regular_seeds(dim, count):
+    """The first draws whose scatter, as a correlation, has no eigenvalue under 0.05.
+
+    V V' is often nearly singular, and then the maximum is on the boundary and no bound applies.
+    """
+
+    def is_regular(seed):
+        return np.linalg.eigvalsh(paper_laws(dim, seed)["gaussian"].correlation)[0] > 0.05
+
+    return list(itertools.islice(filter(is_regular, itertools.count()), count))
+
+
 def draws(law, repeats, rows, seed=0):
     return np.asarray(law.sample(jax.random.key(seed), repeats * rows)).reshape(repeats, rows, -1)
 
 
 def squared_errors(matrices, truth):
     """For each estimate, the mean over pairs. A covariance is first made a correlation."""
-    deviation = np.sqrt(np.abs(np.diagonal(matrices, axis1=-2, axis2=-1)))
+    deviation = np.sqrt(np.abs(np.diagonal(matrices, axis1=-2, axis2=-1)) + 1e-12)
     correlation = np.clip(matrices / deviation[..., None] / deviation[..., None, :], -1, 1)
     return ((correlation - truth)[..., *np.tril_indices(len(truth), -1)] ** 2).mean(-1)
 

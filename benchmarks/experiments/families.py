@@ -3,7 +3,16 @@
 import numpy as np
 
 import qmix
-from experiments import GH_SHAPE, draw_lines, draws, panels, paper_laws, show, squared_errors
+from experiments import (
+    GH_SHAPE,
+    draw_lines,
+    draws,
+    panels,
+    paper_laws,
+    regular_seeds,
+    show,
+    squared_errors,
+)
 
 ACCURACY = 0.3
 """It adds at most 9% to a squared error, and saves most of the time near a singular scatter."""
@@ -80,9 +89,10 @@ def with_nothing_held(laws, names, rows):
 
 def run(quick):
     names = ["gh", "gaussian"] if quick else ["gh", "gaussian", "t", "skew-t"]
-    laws = [paper_laws(2 if quick else 5, seed) for seed in range(1 if quick else 10)]
+    dim, count = (2, 1) if quick else (5, 5)
+    laws = [paper_laws(dim, seed) for seed in regular_seeds(dim, count)]
     sizes = (1000,) if quick else (100, 1000, 10_000)
-    table = with_the_truth_held(laws, names, sizes, 2 if quick else 10)
+    table = with_the_truth_held(laws, names, sizes, 2 if quick else 16)
     with_nothing_held(laws[:3], names, sizes[-1])
     figure, (axes,) = panels(1)
     draw_lines(axes, sizes, table, xscale="log", xlabel="rows", ylabel="mean squared error")

@@ -201,6 +201,30 @@ def known_margins(
 
 
 def _automatic_start(
+    sample: Boxes, family: AbstractFamily, values: Values, held: Held, pinned: np.ndarray
+) -> Values:
+    """A Gaussian start for x, less what a held skew adds to its mean and covariance."""
+    robust = bool(shapes_of(family))
+    if "skew" in values and (skew := values["skew"] * held["skew"]).any():
+        unit = {"loc": 0 * skew, "scatter": np.eye(sample.dim), "skew": np.ones_like(skew)}
+        law = with_values(family, values | unit)
+        mean, variance = law.mean[0], law.covariance[0, 0] - law.mean[0]  # those of z
+        if np.isfinite(variance):
+            shift, spread = mean * skew, variance * skew * skew[:, None]
+            of_x = {"loc": values["loc"] + shift, "scatter": mean * values["scatter"] + spread}
+            start = _gaussian_start(sample, values | of_x, held, pinned, robust)
+            least = 0.1 * np.eye(sample.dim) * start["scatter"]
+            scatter = np.where(
+                least > 0, np.maximum(start["scatter"] - spread, least), start["scatter"] - spread
+            )
+            return start | {
+                "loc": start["loc"] - shift,
+                "scatter": make_definite(scatter / mean, 0.1),
+            }
+    return _gaussian_start(sample, values, held, pinned, robust)
+
+
+def _gaussian_start(
     sample: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool
 ) -> Values:
     ordinal = sample.is_ordinal
@@ -218,8 +242,8 @@ def _automatic_start(
 
 def batch_starts(setup: Setup, data: Boxes, pivot: np.ndarray) -> Values:
     """Stacked starts for merged problems that are set up alike."""
-    values, robust = values_of(setup.template), bool(setup.shape_chart.shapes)
-    start = _automatic_start(data, values, setup.fixed, setup.pinned, robust)
+    values = values_of(setup.template)
+    start = _automatic_start(data, setup.template.family, values, setup.fixed, setup.pinned)
     start = {
         name: np.broadcast_to(start[name], (len(pivot), *values[name].shape)) for name in values
     }
@@ -317,7 +341,7 @@ def set_up(family: Any, data: Boxes, fixed: Any, structure: AbstractStructure | 
         data = data.replace(kind=kind_of(data.is_exact, data.is_missing))
         pinned, pivot = free_scales(values, held, data, form)
         start = values | ({"thresholds": marginal_thresholds(data)} if any(data.cuts) else {})
-        start = _automatic_start(thin(data, _START_ROWS), start, held, pinned, bool(shapes))
+        start = _automatic_start(thin(data, _START_ROWS), template.family, start, held, pinned)
         if too_few or (form and data.rows <= data.dim):
             start["scatter"] = make_definite(start["scatter"], 0.1)
         start = _ordered_thresholds(start, values, held, data.cuts)

@@ -29,6 +29,7 @@ _ORDINARY = 5.0
 _NOISE_SHARE, _CLIMB_SHARE = 0.5, 0.2
 """What integration and an unfinished climb may each use of `accuracy`."""
 _REPLAN_DISTANCE = 0.6
+_RADIUS = 0.5
 _MEMORY = 3
 
 
@@ -192,6 +193,16 @@ def _with_secants(inverse: np.ndarray, steps: Vectors, falls: Vectors) -> np.nda
     return inverse
 
 
+def _within(radius: float, step: Vectors, root: np.ndarray, score: Vectors) -> Vectors:
+    """Damps the steps that are too long. Shortening them would leave only their weakest part."""
+    along, variances = _apply(root, score), (root**2).sum(-1)
+    damping = np.linalg.norm(score, axis=1, keepdims=True) / radius / 2**10
+    while (is_long := np.linalg.norm(step, axis=1) > radius).any():
+        damped = _apply(root.mT, along / (1 + (damping := 2 * damping) * variances))
+        step = np.where(is_long[:, None], damped, step)
+    return step
+
+
 class Summits(NamedTuple):
     """Where each climb ended. Only the ordinary ones count."""
 
@@ -292,8 +303,7 @@ class _Climbs:
 
         tolerance = accuracy * (_CLIMB_SHARE if problems.is_simulated else _CLIMB_SHARE / 10)
         settled = (remaining < tolerance) & ~needs_points & (np.abs(step).max(1) < 0.2)
-        length = np.maximum(np.linalg.norm(step, axis=1), 2 * np.abs(step).max(1))
-        self.step[active] = step / np.maximum(length / self.chart.dim**0.5 / 0.7, 1)[:, None]
+        self.step[active] = _within(_RADIUS * self.chart.dim**0.5, step, root, reading.score)
         while not (safe := point.is_safe(self.step[active])).all():
             self.step[active[~safe]] = np.nan_to_num(
                 self.step[active[~safe]] / 2, posinf=0, neginf=0
