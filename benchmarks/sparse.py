@@ -121,10 +121,10 @@ def matrices():
         compare(f"correlation 0.8, {snr} dB", both, 10, snr, correlated(0.8))
     scaled = both | {"skglm, standardized": lambda *data: peer(*data, standardize=True)}
     for snr in LEVELS:
-        compare(f"unequal scales and means, {snr} dB", scaled, 10, snr, uneven)
-    compare("1000 x 500, correlation 0.95, 5 dB", both, 10, 5, correlated(0.95), (1000, 500), 15)
-    compare("500 x 5000, 10 dB", both, 10, 10, shape=(500, 5000), nonzeros=10)
-    compare("1000 x 500, 250 nonzeros, 5 dB", both, 10, 5, shape=(1000, 500), nonzeros=250)
+        compare(f"unequal scales and means, {snr} dB", scaled, 5, snr, uneven)
+    compare("1000 x 500, correlation 0.95, 5 dB", both, 5, 5, correlated(0.95), (1000, 500), 15)
+    compare("500 x 5000, 10 dB", both, 5, 10, shape=(500, 5000), nonzeros=10)
+    compare("1000 x 500, 250 nonzeros, 5 dB", both, 5, 5, shape=(1000, 500), nonzeros=250)
     compare("60 x 20, 10 dB", both, 30, 10, shape=(60, 20), nonzeros=3)
 
 
@@ -143,7 +143,7 @@ def paper():
 def large():
     """Four bits, 1% of the entries nonzero, and a quarter as many measurements as entries."""
     quantizer = qmix.Quantizer.uniform(4, -3, 3)
-    for columns in 2**16, 2**18, 2**20:
+    for columns in 2**16, 2**18:
         rng, rows = np.random.default_rng(0), columns // 4
         kept, flips = rng.choice(columns, rows, replace=False), rng.choice([-1, 1], columns)
 

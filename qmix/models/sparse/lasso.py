@@ -18,6 +18,7 @@ from qmix.special.arrays import Numbers, namespace
 MAX_STEPS = 300
 _MAX_FISTA_STEPS = 300
 _LEAST_BLEND = 1e-4
+_NEGLIGIBLE_GAIN = 2e-3
 _LEAST_SCATTER = 1e-8
 
 
@@ -142,9 +143,12 @@ def fit_lasso(
     xp, dtype, counts = namespace(start), start.dtype, channel.weights
     penalty = xp.asarray(penalty * problem.unit / matrix.scale, dtype)
     # In standard errors. A shape can drift for ever along a ridge, and gain nothing.
-    noise_tolerance = 1e-4 if dtype == np.float64 and len(start) == SKEW + 1 else 2e-2
+    has_shape = len(start) > SKEW + 1
+    noise_tolerance = 1e-4 if dtype == np.float64 and not has_shape else 2e-2
     # The norm of x and the noise pull on each other, so the noise's step may also rescale x.
     free = channel.free | (np.arange(len(start)) == GAIN)
+    # With the norm unknown, the penalty would use the shape to narrow the noise, and shrink x.
+    free = free & ~((np.arange(len(start)) > SKEW) & problem.is_scale_free)
     free = free & free[SCATTER:].any()  # the intercept alone needs no step: it is profiled
     at_gain, at_loc = (xp.asarray(np.eye(len(start))[index], dtype) for index in (GAIN, LOC))
 
@@ -183,6 +187,8 @@ def fit_lasso(
         rounding = 16 * np.finfo(dtype).eps * (xp.abs(before) + counts.sum())
         is_better = (new.reading.objective >= before - rounding) | (old.blend >= 1)
         blend = xp.clip(old.blend * xp.where(is_better, 0.2, 10), _LEAST_BLEND, 1).astype(dtype)
+        is_flat = has_shape & (new.reading.objective < before + _NEGLIGIBLE_GAIN)
+        new = new._replace(is_noise_settled=new.is_noise_settled | is_flat)
         kept = _choose(is_better, new, old)
         objective = problem.log_likelihood(kept.reading.objective)
         if report:

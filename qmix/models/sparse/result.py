@@ -49,7 +49,7 @@ MEANINGS: dict[Finding, tuple[str | None, str]] = {
     ),
     Finding.UNSETTLED: ("max_steps", "The signal was still moving at the last step."),
     Finding.UNIT_NORM: (None, _NO_NORM + "The signal is scaled to norm 1, and the noise with it."),
-    Finding.UNIT_NOISE: (None, _NO_NORM + "The scale of the noise is held at 1."),
+    Finding.UNIT_NOISE: (None, _NO_NORM + "The noise keeps its first scale and shape."),
     Finding.NEAR_COPIES: (
         None,
         "Some columns that carry the signal nearly copy others, and they could not be "
