@@ -52,6 +52,7 @@ def myfm(train, test):
     seconds, _ = timed(model.fit, None, train[2] - 1, X_rel=relations(train), **options)
     predicting, shares = timed(model.predict_proba, None, relations(test))
     print(f"  myFM: {scores(shares, test[2])}; fit {seconds:.1f} s, predict {predicting:.1f} s")
+    sys.stdout.flush()
 
 
 def default(name):

@@ -19,6 +19,7 @@ _ROLES = (
     re.compile(r"(user|movie|book)?ratings?|scores?|stars?|grade|value|overall"),
 )
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_AS_FLOAT = re.compile(rf"({_WHOLE_NUMBER.pattern})\.0")
 
 
 class Rows(NamedTuple):
@@ -44,6 +45,11 @@ def _ids(table: Table, name: str) -> list:
         table.refuse(np.abs(column) >= 2**53, name, "store ids this large as text")
     cells = column.tolist()
     ids = {cell: as_id(cell) for cell in set(cells)}
+    words = [cell for cell, found in ids.items() if isinstance(found, str)]
+    if len(words) < len(ids) and all(map(is_missing, words)):
+        ids |= dict.fromkeys(words)  # among numbers, NA is no name
+    elif len(words) == len(ids) and all(map(_AS_FLOAT.fullmatch, words)):
+        ids = {cell: as_id(cell.removesuffix(".0")) for cell in words}
     return list(map(ids.__getitem__, cells))
 
 
@@ -61,7 +67,8 @@ def _choose(table: Table, given: list[str] | None, count: int, is_named: bool) -
     if all(len(matches) == 1 for matches in found):
         return [matches[0] for matches in found]
     in_place = all(matches in ([], [name]) for matches, name in zip(found, names))
-    if in_place and count <= len(names) <= (count if is_named else 4):
+    width = len(names) - (not any(table.columns[names[-1]]))  # a separator may end each line
+    if in_place and count <= width <= (count if is_named else 4):
         return names[:count]
     raise ValueError(
         f"Each row must hold a user, an item{' and a rating' * (count == 3)}, but the columns are "

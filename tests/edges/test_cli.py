@@ -139,6 +139,7 @@ def write_ratings(path, template, header=""):
         ("ratings.dat", "{}::{}::{}::978300760", ""),
         ("ratings.csv", "{},{},{}.0,964982703", "userId,movieId,rating,timestamp\n"),
         ("a.csv", "x;{2},0;{1};{0}", "Ratings\n\nnote;Stars;Item ID;User\n"),
+        ("a.csv", "{}.0,{}.0,{},964982703,", ""),
         ("a.csv.gz", "{},{},{}", "who,what,how\n"),
     ],
 )
@@ -170,6 +171,7 @@ def test_complete_predicts_and_recommends_with_ids_as_written(run, tmp_path):
         ("user,item,rating\na,b,1\na,c,x\n", "(line 3), column 'rating'"),
         ("user,item,rating\na,b,good\na,c,bad\n", "--levels"),
         ("user,item,rating\na,b,1\n,c,2\n", "line 3: the user is missing"),
+        ("user,item,rating\n1,1,1\n2,NA,2\n", "line 3: the item is missing"),
         ("name,alien,brazil,cube\nann,1,2,3\n", "--columns"),
     ],
 )
