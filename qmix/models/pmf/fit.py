@@ -144,7 +144,7 @@ class _Task:
 
 
 def _best_by_bic(task: _Task, rank: Any) -> LowRankPMF:
-    is_open = bool(rank is None or (isinstance(rank, str) and rank == "bic"))
+    is_open = str(rank) in ("None", "bic")
     if is_open:
         ranks = range(1, min(len(task.codes), MAX_RANK) + 1)
     else:
