@@ -16,7 +16,9 @@ def case(name):
     return latent_class_case(case_file("latent-class", name))
 
 
-@pytest.mark.parametrize("name", ["carcinoma", "values", "gss82", "election"])
+@pytest.mark.parametrize(
+    "name", ["carcinoma", "values", "gss82", pytest.param("election", marks=pytest.mark.slow)]
+)
 def test_defaults_reach_every_maximum(name):
     codes, expected = case(name)
     for fit in expected["fits"]:
@@ -27,14 +29,9 @@ def test_defaults_reach_every_maximum(name):
         assert np.diff(result.trace).min(initial=0) > -1e-12 * abs(fit["loglik"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "rank"),
-    [
-        ("carcinoma", 3),
-        ("values", 2),
-        ("gss82", 3),
-        pytest.param("synthetic", 5, marks=pytest.mark.slow),
-    ],
+    ("name", "rank"), [("carcinoma", 3), ("values", 2), ("gss82", 3), ("synthetic", 5)]
 )
 def test_bic_picks_the_rank(name, rank):
     codes, expected = case(name)
@@ -44,6 +41,7 @@ def test_bic_picks_the_rank(name, rank):
     assert result.log_likelihood == pytest.approx(best["loglik"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_stored_start():
     codes, expected = case("synthetic")
     start = expected["start"]
@@ -55,6 +53,7 @@ def test_the_stored_start():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rank", "share"),
     [
