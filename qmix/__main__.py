@@ -1,3 +1,3 @@
-from qmix.cli.main import main
+from qmix.cli.main import run
 
-main()
+run()

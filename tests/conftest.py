@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Compiling is most of the suite's time, and the workers and the command share what they compile.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 _CACHE = Path(__file__).resolve().parents[1] / ".cache" / "jax"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"

@@ -37,7 +37,8 @@ def interior_problem(name, dim, count):
 
 def measure(name, dim, count):
     seed, fitted, data, held = interior_problem(name, dim, count)
-    plan = qmix.make_plan(fitted, data, points=64)
+    # A skew is weakly determined, so that with few points noise would make another maximum.
+    plan = qmix.make_plan(fitted, data, points=512 if hasattr(fitted, "skew") else 64)
     groups = [group for group in GROUPS if hasattr(fitted, group)]
     half = {group: getattr(fitted, group) / 2 for group in groups}
     half["scatter"] += np.eye(dim) / 2

@@ -22,6 +22,7 @@ from qmix.data.boxes import Boxes
 from qmix.data.columns import to_boxes
 from qmix.data.files import read_table
 from qmix.data.table import Table, check_headers
+from qmix.ecm.structure import structure_named
 from qmix.estimation.compare import compare as compare_families
 from qmix.estimation.fit import estimate
 from qmix.families.names import FAMILIES, family_named
@@ -51,7 +52,8 @@ def _prepare(common: Common, *outputs: Path | None) -> tuple[Table, Boxes, dict[
         log=names(common.log),
     )
     cache_compilations()
-    return table, data, {"fixed": held_values(common.fixed), "accuracy": common.accuracy}
+    options = {"fixed": held_values(common.fixed), "structure": structure_named(common.structure)}
+    return table, data, options | {"accuracy": common.accuracy}
 
 
 def fit(

@@ -1,6 +1,8 @@
 """The `qmix` command: its options, and errors as one line. Nothing here imports JAX."""
 
+import atexit
 import functools
+import gc
 import inspect
 import re
 import sys
@@ -120,6 +122,13 @@ def _fail(message: str, code: int) -> None:
     )
     print("qmix:", re.sub(r" ([.,])(?= |$)", r"\1", " ".join(message.split())), file=sys.stderr)
     sys.exit(code)
+
+
+def run() -> None:
+    """`main` in a process of its own. Scanning JAX's objects for garbage would cost it 0.3 s."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    main()
 
 
 def main() -> None:

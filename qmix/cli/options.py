@@ -45,6 +45,9 @@ class Common:
         list[str] | None, _names("Take logarithms, of all columns or these.", "[NAMES]")
     ] = None
     fixed: Fixed = None
+    structure: Annotated[
+        str | None, _names("Of the scatter: diagonal, toeplitz or factor:K.", "NAME")
+    ] = None
     accuracy: Annotated[
         float, _names("Integration error allowed, in standard errors.", "ERROR")
     ] = 0.1

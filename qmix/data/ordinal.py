@@ -12,7 +12,7 @@ from qmix.data.checks import check_names, column_label, refuse_entries
 MAX_LEVELS = 256
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing_label(value: Any) -> bool:
     return value is None or repr(value) == "<NA>" or (isinstance(value, float) and np.isnan(value))
 
 
@@ -28,11 +28,13 @@ def encode_levels(
         for row, value in enumerate(values.tolist()):
             if value in position:
                 ranks[row] = position[value]
-            elif not _is_missing(value):
+            elif not is_missing_label(value):
                 raise ValueError(f"In row {row}, {label}: {value!r} is not in {list(order)}.")
     else:
         if values.dtype == object:
-            values = np.array([np.nan if _is_missing(value) else value for value in values], object)
+            values = np.array(
+                [np.nan if is_missing_label(value) else value for value in values], object
+            )
         try:
             ranks = values.astype(float)
         except (TypeError, ValueError):

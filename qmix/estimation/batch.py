@@ -160,9 +160,16 @@ class _Collector:
         while waiting.any():
             first = int(waiting.argmax())
             options = (self.options["fixed"], self.options["structure"])
-            setup = set_up(self.family, self.data.take(members[first]), *options)
-            chart = Chart(setup)
-            if setup.faults or setup.form or not 0 < chart.free_count <= _LARGEST_SIZE:
+            try:
+                setup = set_up(self.family, self.data.take(members[first]), *options)
+            except ValueError:  # `alone` files the cause
+                setup = None
+            if (
+                not setup
+                or setup.faults
+                or setup.form
+                or not 0 < Chart(setup).free_count <= _LARGEST_SIZE
+            ):
                 waiting[first] = False
                 self.alone(members[first])
                 continue
@@ -180,9 +187,17 @@ class _Collector:
         def chart_for(chosen: Any) -> Chart:
             return Chart(dataclasses.replace(setup, pivot=pivot[chosen]))
 
-        start = chart_for(slice(None)).point(batch_starts(setup, data, pivot))
-        problems = together.Problems(data, start, self.seeds[members], self.placement)
-        summits = together.climb_together(problems, start, self.options["accuracy"])
+        try:
+            with np.errstate(all="ignore"):  # a bad problem's NaN stays in its own row
+                start = chart_for(slice(None)).point(batch_starts(setup, data, pivot))
+                problems = together.Problems(data, start, self.seeds[members], self.placement)
+                summits = together.climb_together(problems, start, self.options["accuracy"])
+        except np.linalg.LinAlgError:  # NumPy fails a whole stack for one matrix: find it by halves
+            if len(members) == 1:
+                return self.alone(members[0])
+            for half in np.array_split(np.arange(len(members)), 2):
+                self._together(members[half], data.take(half), setup, pivot[half])
+            return
         for index in members[~summits.is_ordinary]:
             self.alone(index)
         if not (kept := np.flatnonzero(summits.is_ordinary)).size:

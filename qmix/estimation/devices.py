@@ -13,6 +13,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from qmix.special.sums import cpu_tuning
+
 _AXIS = "rows"
 _ACCELERATOR_WIDTH = 256
 """Batches side by side: with 2,048 walks in each, enough to fill a GPU."""
@@ -137,6 +139,4 @@ def program(
     if len(placement.devices) > 1:
         specs = {"in_specs": (whole, split), "out_specs": whole if summed else split}
         run = jax.shard_map(on_mesh, mesh=placement.mesh, check_vma=False, **specs)
-    # Wide vectors run a fifth faster; the lower level compiles sooner and runs as fast.
-    tuning = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-    return jax.jit(run, compiler_options=tuning if placement.is_cpu else None)
+    return jax.jit(run, compiler_options=cpu_tuning() if placement.is_cpu else None)

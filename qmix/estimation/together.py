@@ -30,6 +30,7 @@ _NOISE_SHARE, _CLIMB_SHARE = 0.5, 0.2
 """What integration and an unfinished climb may each use of `accuracy`."""
 _REPLAN_DISTANCE = 0.6
 _RADIUS = 0.5
+_TINY_ROOT = 1e-9
 _MEMORY = 3
 
 
@@ -185,6 +186,7 @@ def _with_secants(inverse: np.ndarray, steps: Vectors, falls: Vectors) -> np.nda
     """BFGS updates by pairs along the second axis. A pair of zeros changes nothing."""
     for step, fall in zip(steps.swapaxes(0, 1), falls.swapaxes(0, 1)):
         if step.any():
+            step = step * (_dot(step, fall) > 0)[:, None]
             step = step / np.where(step.any(1), _dot(step, fall), 1)[:, None] ** 0.5
             fall = fall / np.where(step.any(1), _dot(step, fall), 1)[:, None]
             pull = _apply(inverse, fall)
@@ -284,7 +286,12 @@ class _Climbs:
         self.score[active], self.doubt[active] = reading.score, reading.log_likelihood_error
         least, root = _inverse_root(point, reading.information, problems.weight[active])
         inverse, measure = root.mT @ root, _mean_squares(point, root)
-        step = _apply(_with_secants(inverse, self.steps[active], self.falls[active]), reading.score)
+        # Old secants lie in old frames, and may point a little along what is held.
+        allowed = root / np.maximum(np.linalg.norm(root, axis=-1, keepdims=True), _TINY_ROOT)
+        steps, falls = (
+            memory[active] @ allowed.mT @ allowed for memory in (self.steps, self.falls)
+        )
+        step = _apply(_with_secants(inverse, steps, falls), reading.score)
         gain = _dot(step, reading.score) / 2
         size = np.linalg.norm(_apply(measure.mT, step), axis=1)
         size = np.maximum(size, np.sqrt(2 * np.abs(gain) / self.chart.free_count))
@@ -315,8 +322,11 @@ class _Climbs:
         summits.log_likelihood[done] = (reading.log_likelihood + gain)[settled]
         summits.log_likelihood_error[done] = reading.log_likelihood_error[settled]
         summits.integration_error[done] = np.hypot(error, remaining)[settled]
-        is_hopeless = (least < np.where(size < 1, _ORDINARY / 5, FLAT)) | (
-            problems.level[active] > _MAX_LEVEL
+        narrowest = np.diagonal(point.standard.law.chol, axis1=1, axis2=2).min(1)
+        is_hopeless = (
+            (narrowest < 1e-3)
+            | (least < np.where(size < 1, _ORDINARY / 5, FLAT))
+            | (problems.level[active] > _MAX_LEVEL)
         )
         return active[~settled & ~is_hopeless]
 
@@ -324,10 +334,9 @@ class _Climbs:
 def climb_together(problems: Problems, start: Point, accuracy: float) -> Summits:
     climbs, active = _Climbs(problems, start, accuracy), np.arange(problems.count)
     problems.plan(active, active)
-    with np.errstate(all="ignore"):  # a bad problem's NaN stays in its own row
-        for _ in range(_MAX_PASSES):
-            if len(active := climbs.advance(active)) == 0:
-                break
+    for _ in range(_MAX_PASSES):
+        if len(active := climbs.advance(active)) == 0:
+            break
     return climbs.summits
 
 

@@ -1,5 +1,6 @@
 """Options that several models share: the user's, and the compiler's."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
+
+from qmix.special.sums import cpu_tuning
 
 
 def check_count(name: str, value: Any, most: float = math.inf) -> int:
@@ -19,9 +22,14 @@ def check_count(name: str, value: Any, most: float = math.inf) -> int:
 
 
 def compiled(function: Callable, **options: Any) -> Any:
-    """`jax.jit` with wide vectors, and at a level that compiles sooner and runs as fast."""
-    tuning = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-    return jax.jit(function, compiler_options=tuning, **options)
+    """`jax.jit`, tuned if it is for the CPU. The device is looked up at the first call."""
+
+    @functools.cache
+    def jitted() -> Callable:
+        tuning = cpu_tuning() if jax.default_backend() == "cpu" else None
+        return jax.jit(function, compiler_options=tuning, **options)
+
+    return functools.wraps(function)(lambda *args, **keywords: jitted()(*args, **keywords))
 
 
 def generator(key: PRNGKeyArray | int | None) -> np.random.Generator:

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from qmix.data.boxes import Boxes
 from qmix.data.checks import check_names, column_label
-from qmix.data.ordinal import _is_missing
+from qmix.data.ordinal import is_missing_label
 
 MAX_LEVELS = 10_000
 
@@ -29,7 +29,7 @@ class Labels(NamedTuple):
 
 def _plain(label: Any) -> Any:
     label = label.item() if isinstance(label, np.generic) else label
-    return None if _is_missing(label) else label
+    return None if is_missing_label(label) else label
 
 
 def _column(values: np.ndarray) -> np.ndarray:
