@@ -20,9 +20,9 @@ from qmix.ecm.structure import AbstractStructure
 from qmix.estimation import together
 from qmix.estimation.chart import Chart, Point
 from qmix.estimation.devices import Placement, placement_for
-from qmix.estimation.fit import as_seed, check_accuracy, describe, estimate
-from qmix.estimation.host import host_numerics
-from qmix.estimation.outcome import FitWarning
+from qmix.estimation.fit import check_accuracy, describe, estimate
+from qmix.estimation.host import as_seed, host_numerics
+from qmix.estimation.outcome import Criteria, FitWarning
 from qmix.estimation.progress import Progress
 from qmix.estimation.result import Fit
 from qmix.estimation.setup import Setup, as_float64, batch_starts, set_up
@@ -39,7 +39,7 @@ _FIGURES = ("log_likelihood", "log_likelihood_error", "integration_error", "step
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class BatchFit(Printable, Sequence[Fit]):
+class BatchFit(Criteria, Printable, Sequence[Fit]):
     """The fits of a batch. Each attribute has the problems along its first axis.
 
     `batch[i]` is one problem's `Fit`. A problem that cannot be fitted at all has NaN estimates.
@@ -73,14 +73,6 @@ class BatchFit(Printable, Sequence[Fit]):
     @property
     def converged(self) -> np.ndarray:
         return self.status == "converged"
-
-    @property
-    def aic(self) -> np.ndarray:
-        return 2 * self.parameter_count - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> np.ndarray:
-        return self.parameter_count * np.log(np.maximum(self.rows, 1)) - 2 * self.log_likelihood
 
     @functools.cached_property
     def stderr(self) -> SimpleNamespace:

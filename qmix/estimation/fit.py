@@ -7,14 +7,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from qmix.data.boxes import Boxes, checked_data
-from qmix.data.merge import merge_rows, thin
-from qmix.data.pilot import PILOT_ROWS, Scan, pilot_of, scan
+from qmix.data.merge import thin
+from qmix.data.pilot import PILOT_ROWS, Scan
 from qmix.data.stream import Stream
 from qmix.ecm.structure import AbstractStructure
 from qmix.estimation import information
@@ -22,29 +21,22 @@ from qmix.estimation.allowance import Allowance
 from qmix.estimation.chart import Chart, Point
 from qmix.estimation.climb import MAX_PASSES, climb
 from qmix.estimation.devices import Placement, placement_for
-from qmix.estimation.host import host_numerics
-from qmix.estimation.hosts import exchange, join_pilots
-from qmix.estimation.predict import conform
+from qmix.estimation.host import as_seed, host_numerics
+from qmix.estimation.hosts import exchange
 from qmix.estimation.progress import Progress
+from qmix.estimation.remote import own_rows, set_up_anywhere
 from qmix.estimation.result import Fit
 from qmix.estimation.sample import Sample
-from qmix.estimation.setup import Setup, as_float64, leave_out, set_up
+from qmix.estimation.setup import Setup
 from qmix.estimation.verdict import judge
 from qmix.families.base import AbstractFamily
 from qmix.families.parameters import Parameters, with_values
-from qmix.integrate.standard import check_dim, split_thresholds
+from qmix.integrate.standard import split_thresholds
 
 if TYPE_CHECKING:
     from optimistix import AbstractFixedPointSolver
 
 _SUBSAMPLE_ROWS = 16_384
-
-
-def as_seed(key: PRNGKeyArray | int | None) -> int:
-    if key is None or isinstance(key, int | np.integer):
-        return int(key or 0)
-    words = np.asarray(jax.random.key_data(key)).ravel()
-    return int.from_bytes(words.astype(">u4").tobytes())
 
 
 def _weight_scale(weights: np.ndarray) -> float:
@@ -74,31 +66,6 @@ def _first_points(
             break
         starts = [summit.point]
     return starts
-
-
-def _own_rows(data: Boxes | Scan, setup: Setup, scale: float) -> Boxes | Scan:
-    """This host's rows, changed as the pilot was when the fit was set up."""
-    if isinstance(data, Scan):
-        return data
-    rows = conform(data, None, None, setup.data.levels)
-    rows = merge_rows(leave_out(rows, setup.left_out)) if setup.left_out.any() else rows
-    return rows.replace(weights=rows.weights * scale)
-
-
-def _set_up(
-    family: Any, data: Boxes | Stream, fixed: Any, structure: Any, hosts: int
-) -> tuple[Setup, Boxes | Scan | None]:
-    """The problem, and this host's rows if the problem holds only a pilot of them."""
-    check_dim(data.dim)
-    own = scan(data) if isinstance(data, Stream) else data
-    if isinstance(own, Scan):
-        pilot = own.pilot
-    elif hosts == 1:
-        return set_up(family, own, fixed, structure), None
-    else:
-        own = merge_rows(as_float64(own))
-        pilot = pilot_of(own, hosts)
-    return set_up(family, join_pilots(pilot, hosts), fixed, structure), own
 
 
 def describe(point: Point, **outcome: Any) -> Fit:
@@ -149,7 +116,7 @@ def _estimate(
         from qmix.estimation.by_ecm import run_ecm  # optimistix is slow to import
 
         setup.starts = [run_ecm(setup, solver, seed, progress)]
-    whole = setup.data if own is None else _own_rows(own, setup, scale)
+    whole = setup.data if own is None else own_rows(own, setup, scale)
     total_rows = sum(int(part["rows"]) for part in exchange(placement.hosts, rows=whole.rows))
     starts = _first_points(chart, total_rows, seed, progress, placement)
     if isinstance(own, Scan):
@@ -217,7 +184,7 @@ def estimate(
     seed, placement = as_seed(key), placement_for(mesh)
     allow = functools.partial(Allowance, accuracy=accuracy, likelihood_accuracy=likelihood_accuracy)
     with host_numerics(data.dim), contextlib.closing(Progress(progress, [])) as bar:
-        setup, own = _set_up(family, data, fixed, structure, placement.hosts)
+        setup, own = set_up_anywhere(family, data, fixed, structure, placement.hosts)
         return _estimate(setup, own, allow, solver, seed, bar, placement)
 
 

@@ -5,9 +5,18 @@ import functools
 from collections.abc import Iterator
 
 import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
 from threadpoolctl import ThreadpoolController
 
 _THREADED_DIM = 50
+
+
+def as_seed(key: PRNGKeyArray | int | None) -> int:
+    if key is None or isinstance(key, int | np.integer):
+        return int(key or 0)
+    words = np.asarray(jax.random.key_data(key)).ravel()
+    return int.from_bytes(words.astype(">u4").tobytes())
 
 
 @functools.cache

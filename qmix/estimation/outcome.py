@@ -17,6 +17,18 @@ class FitWarning(UserWarning):
     """A fit's status is not "converged"."""
 
 
+class Criteria:
+    """AIC and BIC, for a result that has a `log_likelihood`, a `parameter_count` and `rows`."""
+
+    @property
+    def aic(self: Any) -> Any:
+        return 2 * self.parameter_count - 2 * self.log_likelihood
+
+    @property
+    def bic(self: Any) -> Any:
+        return self.parameter_count * np.log(np.maximum(self.rows, 1)) - 2 * self.log_likelihood
+
+
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Outcome(Printable):
     """The result of an estimator.

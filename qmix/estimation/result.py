@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
@@ -17,7 +16,7 @@ from qmix.ecm.structure import AbstractStructure, structure_name, structure_name
 from qmix.estimation import predict, report
 from qmix.estimation.information import Uncertainty, derived
 from qmix.estimation.intervals import confidence_intervals
-from qmix.estimation.outcome import Outcome
+from qmix.estimation.outcome import Criteria, Outcome
 from qmix.estimation.setup import as_float64
 from qmix.estimation.tables import Report
 from qmix.families.names import family_from_record, family_record
@@ -36,7 +35,7 @@ _PLAIN_FIELDS = (
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Fit(Outcome):
+class Fit(Criteria, Outcome):
     """A maximum likelihood fit. Its arrays are NumPy float64.
 
     Attributes:
@@ -72,14 +71,6 @@ class Fit(Outcome):
     structure: AbstractStructure | None = None
     fixed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     loadings: np.ndarray | None = None
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.parameter_count - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> float:
-        return self.parameter_count * math.log(max(self.rows, 1)) - 2 * self.log_likelihood
 
     @property
     def parameters(self) -> Parameters:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from qmix.estimation.host import as_seed
 from qmix.special.sums import cpu_tuning
 
 
@@ -34,5 +35,4 @@ def compiled(function: Callable, **options: Any) -> Any:
 
 def generator(key: PRNGKeyArray | int | None) -> np.random.Generator:
     """NumPy's generator, seeded by a JAX key or a number: drawing with JAX would compile."""
-    seed = np.asarray(jax.random.key_data(key)) if isinstance(key, jax.Array) else key or 0
-    return np.random.default_rng(seed)
+    return np.random.default_rng(as_seed(key))

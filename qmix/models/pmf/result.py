@@ -10,7 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy import sparse, special
 
 from qmix.data.checks import column_label
-from qmix.estimation.outcome import Outcome
+from qmix.estimation.outcome import Criteria, Outcome
 from qmix.estimation.tables import Grid, Report
 from qmix.models.options import check_count, generator
 from qmix.models.pmf import labels
@@ -33,7 +33,7 @@ def _log(probabilities: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class LowRankPMF(Outcome):
+class LowRankPMF(Criteria, Outcome):
     """P(x) = sum_k weights[k] prod_n factors[n][x_n, k], with the largest class first.
 
     Methods take codes in any form that `fit_pmf` does. A variable is a position or a name.
@@ -76,14 +76,6 @@ class LowRankPMF(Outcome):
     @property
     def parameter_count(self) -> int:
         return count_parameters([len(column) for column in self.levels], self.rank)
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.parameter_count - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> float:
-        return self.parameter_count * math.log(max(self.rows, 1)) - 2 * self.log_likelihood
 
     @property
     def _offsets(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from qmix.solvers.squarem import Squarem
 
 _SOLVER = Squarem(rtol=0.0, atol=1e-300)  # the objective decides when to stop
 _BURST = 128
-_WORK_IN_BURST = 2e9
+_WORK_IN_BURST = 1e10
 
 
 class Climb(NamedTuple):
