@@ -53,9 +53,11 @@ def show(rows, *headers):
     print(tabulate(rows, headers, "github", floatfmt=".3g"), end="\n\n", flush=True)
 
 
-def panels(count):
-    figure = Figure(figsize=(max(3.2 * count + 1.6, 6), 3.6), layout="constrained", dpi=110)
-    return figure, figure.subplots(1, count, squeeze=False)[0]
+def panels(count, across=2):
+    lines, across = -(-count // across), min(count, across)
+    size = (max(3.2 * across + 1.6, 6), 3.2 * lines + 0.4)
+    figure = Figure(figsize=size, layout="constrained", dpi=100)
+    return figure, figure.subplots(lines, across, squeeze=False).ravel()
 
 
 def draw_lines(axes, x, lines, **labels):

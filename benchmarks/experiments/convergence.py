@@ -1,106 +1,85 @@
-"""Convergence: plain ECM from 10,000 rows cut at 0.3, at dim 5, with the shape held."""
+"""Convergence: plain ECM on 10,000 rows at dim 5, with the shape held."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import qmix
-from experiments import draws, panels, paper_laws, show
+from experiments import draws, panels, paper_laws, regular_seeds, show
 
 GROUPS = ("loc", "skew", "scatter")
+ONE_BIT, TWO_BITS = qmix.Quantizer.sign(0.3), qmix.Quantizer([0.3, 2.0, 4.5])
+# One bit hardly tells a skew: left free, it sends ECM to a singular scatter, which has no rate.
+CASES = {
+    "gaussian, 1 bit": ("gaussian", ONE_BIT),
+    "t, 1 bit": ("t", ONE_BIT),
+    "skew-t, 1 bit, skew held": ("skew-t", ONE_BIT),
+    "gh, 1 bit, skew held": ("gh", ONE_BIT),
+    "skew-t, 2 bits": ("skew-t", TWO_BITS),
+    "gh, 2 bits": ("gh", TWO_BITS),
+}
+CLOSE = 1e-5
 
 
-def interior_problem(name, dim, count):
-    """Of some parameter draws, the one that these bits determine best.
-
-    With a free skew most have their maximum on a boundary, where there is no linear rate.
-    """
-    quantizer, laws = (
-        qmix.Quantizer.sign(0.3),
-        [paper_laws(dim, seed)[name] for seed in range(count)],
-    )
-    held = tuple(field for field in vars(laws[0]) if field not in GROUPS)
-
-    def doubt(law):
-        variance = qmix.cramer_rao(law, quantizer, 1, fixed=held, points=64).variance
-        spread = np.mean(variance.get("skew", variance.loc) / np.diagonal(law.scatter))
-        return spread / np.linalg.eigvalsh(law.scatter)[0]
-
-    for seed in np.argsort([doubt(law) for law in laws]):
-        codes = quantizer(draws(laws[seed], 1, 10_000)[0])
-        data = quantizer.boxes(*np.unique(codes, axis=0, return_counts=True))
-        fixed = {field: getattr(laws[seed], field) for field in held}
-        if (fit := qmix.fit(type(laws[seed]), data, fixed=fixed, accuracy=0.5)).converged:
-            return seed, fit.model, data, held
-    raise RuntimeError(f"No draw of {name} has an interior maximum.")
-
-
-def measure(name, dim, count):
-    seed, fitted, data, held = interior_problem(name, dim, count)
-    # A skew is weakly determined, so that with few points noise would make another maximum.
-    plan = qmix.make_plan(fitted, data, points=512 if hasattr(fitted, "skew") else 64)
-    groups = [group for group in GROUPS if hasattr(fitted, group)]
-    half = {group: getattr(fitted, group) / 2 for group in groups}
-    half["scatter"] += np.eye(dim) / 2
-    start = type(fitted)(**vars(fitted) | half)
-    fast = qmix.solve(start, data, plan, fixed=held, max_steps=20_000)
-    rates = qmix.convergence_rate(fast.model, data, plan, fixed=held)
+def plain_path(start, solution, step, groups):
+    """Each group's distance to the solution, after each plain step until all are close."""
 
     @jax.jit
-    def path(model, solution):
-        def step(model, _):
-            model = qmix.ecm_step(model, data, plan, fixed=held)[0]
+    def hundred(model, solution):
+        def advance(model, _):
+            model = step(model)
             gaps = [jnp.linalg.norm(getattr(model, g) - getattr(solution, g)) for g in groups]
             return model, jnp.array(gaps)
 
-        return jax.lax.scan(step, model, length=100)
+        return jax.lax.scan(advance, model, length=100)
 
-    model, gaps = jax.tree.map(jnp.asarray, start), []
-    while not gaps or (gaps[-1][-1].max() > 1e-4 and len(gaps) < 1000):
-        model, found = path(model, jax.tree.map(jnp.asarray, fast.model))
+    (model, solution), gaps = jax.tree.map(jnp.asarray, (start, solution)), []
+    while not gaps or (np.linalg.norm(gaps[-1][-1]) > CLOSE and len(gaps) < 200):
+        model, found = hundred(model, solution)
         gaps.append(np.asarray(found))
     gaps = np.concatenate(gaps)
+    return gaps[: np.argmax(np.linalg.norm(gaps, axis=1) < CLOSE) or None]
+
+
+def measure(name, quantizer, dim):
+    law = paper_laws(dim, regular_seeds(dim, 1)[0])[name]
+    codes = quantizer(draws(law, 1, 10_000)[0])
+    data = quantizer.boxes(*np.unique(codes, axis=0, return_counts=True))
+    held = {field: True for field in vars(law) if field not in GROUPS}
+    if quantizer is ONE_BIT and hasattr(law, "skew"):
+        held |= {"skew": True, "scatter": np.eye(dim, dtype=bool)}
+    groups = [g for g in GROUPS if hasattr(law, g) and held.get(g) is not True]
+
+    plan = qmix.make_plan(law, data, points=256 if quantizer is ONE_BIT else 16)
+    start = type(law)(**vars(law) | {"scatter": law.scatter * (1 + np.eye(dim)) / 2})
+    fast = qmix.solve(start, data, plan, fixed=held, max_steps=3000)
+    assert fast.converged, f"{name} has no interior fixed point"
+    rates = qmix.convergence_rate(fast.model, data, plan, fixed=held)
+    gaps = plain_path(
+        start, fast.model, lambda m: qmix.ecm_step(m, data, plan, fixed=held)[0], groups
+    )
     total = np.linalg.norm(gaps, axis=1)
-    end = np.argmax(total < 1e-4) or len(total) - 1
-    begin = 3 * end // 4
-    observed = (total[end] / total[begin]) ** (1 / (end - begin))
-    # The same stopping rule as SQUAREM's, a step of 1e-9, extrapolated at the observed rate.
-    plain = end + np.log(1e-9 / (total[end] * (1 - observed))) / np.log(observed)
-    row = [
-        name,
-        seed,
-        1 - observed,
-        1 - rates.overall,
-        1 - max(rates[1:]),
-        end,
-        round(plain),
-        int(fast.steps),
-    ]
-    return row, dict(zip(groups, gaps[:end].T))
+    late = total[3 * len(total) // 4 :]
+    observed = (late[-1] / late[0]) ** (1 / (len(late) - 1))
+    # On to SQUAREM's own stopping rule, a step of 1e-9, at the observed rate.
+    plain = len(total) + np.log(1e-9 / (total[-1] * (1 - observed))) / np.log(observed)
+    row = [1 - observed, 1 - rates.overall, 1 - max(rates[1:]), round(plain), int(fast.steps)]
+    return row, dict(zip(groups, gaps.T))
 
 
 def run(quick):
-    names = ["gaussian"] if quick else ["gaussian", "t", "skew-t", "gh"]
-    figure, axes = panels(len(names))
+    cases = dict([*CASES.items()][: 1 if quick else None])
+    figure, axes = panels(len(cases), across=3)
     rows = []
-    for name, panel in zip(names, axes):
+    for (label, (name, quantizer)), panel in zip(cases.items(), axes):
         with jax.enable_x64(True):
-            row, curves = measure(name, 3 if quick else 5, 2 if quick else 200)
-        rows.append(row)
-        print(*row, flush=True)
+            row, curves = measure(name, quantizer, 2 if quick else 5)
+        rows.append([label, *row])
+        print(*rows[-1], flush=True)
         for group, curve in curves.items():
-            panel.semilogy(curve, label=group)
-        panel.set(title=name, xlabel="plain ECM step", ylabel="distance to the solution")
+            panel.semilogy(curve, label=group, color=f"C{GROUPS.index(group)}")
+        panel.set(title=label, xlabel="plain ECM step", ylabel="distance to the solution")
         panel.legend(frameon=False)
-    show(
-        rows,
-        "family",
-        "draw",
-        "1 - observed rate",
-        "1 - overall",
-        "1 - largest block",
-        "ECM steps to 1e-4",
-        "to the end, projected",
-        "SQUAREM to the end",
-    )
+    headers = ("1 - observed rate", "1 - overall", "1 - largest block", "ECM", "SQUAREM")
+    show(rows, "data", *headers)
     return figure
