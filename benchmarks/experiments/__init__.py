@@ -53,8 +53,8 @@ def show(rows, *headers):
     print(tabulate(rows, headers, "github", floatfmt=".3g"), end="\n\n", flush=True)
 
 
-def panels(count, across=2):
-    lines, across = -(-count // across), min(count, across)
+def panels(count):
+    lines, across = -(-count // 2), min(count, 2)
     size = (max(3.2 * across + 1.6, 6), 3.2 * lines + 0.4)
     figure = Figure(figsize=size, layout="constrained", dpi=100)
     return figure, figure.subplots(lines, across, squeeze=False).ravel()

@@ -9,14 +9,12 @@ from experiments import draws, panels, paper_laws, regular_seeds, show
 
 GROUPS = ("loc", "skew", "scatter")
 ONE_BIT, TWO_BITS = qmix.Quantizer.sign(0.3), qmix.Quantizer([0.3, 2.0, 4.5])
-# One bit hardly tells a skew: left free, it sends ECM to a singular scatter, which has no rate.
+# One bit hardly tells a skew, and sends ECM to a singular scatter, where there is no rate.
 CASES = {
-    "gaussian, 1 bit": ("gaussian", ONE_BIT),
+    "Gaussian, 1 bit": ("gaussian", ONE_BIT),
     "t, 1 bit": ("t", ONE_BIT),
-    "skew-t, 1 bit, skew held": ("skew-t", ONE_BIT),
-    "gh, 1 bit, skew held": ("gh", ONE_BIT),
-    "skew-t, 2 bits": ("skew-t", TWO_BITS),
-    "gh, 2 bits": ("gh", TWO_BITS),
+    "skew t, 2 bits": ("skew-t", TWO_BITS),
+    "GH, 2 bits": ("gh", TWO_BITS),
 }
 CLOSE = 1e-5
 
@@ -46,11 +44,9 @@ def measure(name, quantizer, dim):
     codes = quantizer(draws(law, 1, 10_000)[0])
     data = quantizer.boxes(*np.unique(codes, axis=0, return_counts=True))
     held = {field: True for field in vars(law) if field not in GROUPS}
-    if quantizer is ONE_BIT and hasattr(law, "skew"):
-        held |= {"skew": True, "scatter": np.eye(dim, dtype=bool)}
-    groups = [g for g in GROUPS if hasattr(law, g) and held.get(g) is not True]
+    groups = [g for g in GROUPS if hasattr(law, g)]
 
-    plan = qmix.make_plan(law, data, points=256 if quantizer is ONE_BIT else 16)
+    plan = qmix.make_plan(law, data, points=256 if quantizer is ONE_BIT else 64)
     start = type(law)(**vars(law) | {"scatter": law.scatter * (1 + np.eye(dim)) / 2})
     fast = qmix.solve(start, data, plan, fixed=held, max_steps=3000)
     assert fast.converged, f"{name} has no interior fixed point"
@@ -69,13 +65,12 @@ def measure(name, quantizer, dim):
 
 def run(quick):
     cases = dict([*CASES.items()][: 1 if quick else None])
-    figure, axes = panels(len(cases), across=3)
+    figure, axes = panels(len(cases))
     rows = []
     for (label, (name, quantizer)), panel in zip(cases.items(), axes):
         with jax.enable_x64(True):
             row, curves = measure(name, quantizer, 2 if quick else 5)
         rows.append([label, *row])
-        print(*rows[-1], flush=True)
         for group, curve in curves.items():
             panel.semilogy(curve, label=group, color=f"C{GROUPS.index(group)}")
         panel.set(title=label, xlabel="plain ECM step", ylabel="distance to the solution")

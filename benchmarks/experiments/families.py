@@ -52,7 +52,6 @@ def with_the_truth_held(laws, names, sizes, repeats):
                 for each in laws
             ]
             table.setdefault(name, []).append(np.mean([error for error, _ in found]))
-            print(name, rows, f"{table[name][-1]:.3g}", flush=True)
             troubled.append(f"{sum(bad for _, bad in found)}/{count * len(laws)}")
     bounds = [bound(each["gh"], sign, known("gh", each["gh"])) for each in laws]
     table["Cramér-Rao bound"] = np.mean(bounds) / np.array(sizes)

@@ -1,6 +1,7 @@
 """What the commands share: lists in options, the cache, warnings, and writing CSV."""
 
 import csv
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -34,8 +35,10 @@ def number(text: str, option: str) -> float:
 def cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("qmix"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-        warnings.filterwarnings("ignore", ".*persistent compilation cache")
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # JAX's default of a second would keep none of the programs on a fast machine.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    warnings.filterwarnings("ignore", ".*persistent compilation cache")
 
 
 def warn(result: Outcome) -> None:

@@ -26,6 +26,7 @@ from qmix.estimation.start import (
     make_definite,
     marginal_thresholds,
     representative,
+    reweighted_start,
 )
 from qmix.families.base import AbstractFamily, field_names
 from qmix.families.parameters import (
@@ -230,6 +231,9 @@ def _gaussian_start(
     ordinal = sample.is_ordinal
     lower, upper, _ = latent_bounds(sample, values.get("thresholds"))
     mean, deviation = known_margins(sample, values, held, pinned)
+    is_plain = robust and sample.kind == "exact" and sample.covariates is None
+    if is_plain and (start := reweighted_start(sample, mean)):
+        return values | start
     free_covariates = np.zeros(0, bool)
     if sample.covariates is not None:
         free_covariates = np.logical_not(held["coef"].all(1))

@@ -15,6 +15,8 @@ Matrix = Float[np.ndarray, "_ _"]
 
 _HERMITE_TERMS = 12
 _TAIL_SHARE = 0.1
+_START_DF, _REWEIGHTINGS = 6.0, 5
+_LEAST_EIGENVALUE = 1e-10
 
 
 class _Cells(NamedTuple):
@@ -245,9 +247,30 @@ def gaussian_start(
         correlation = correlation - coef.mT @ gram @ coef
         start["coef"] = coef * deviation[..., None, :] / size.mT
         start["loc"] = mean - (center @ start["coef"])[..., 0, :]
-    floor = np.maximum(0.1 * lost.mean(-1) + 0.1 * (1 - seen.mean((-2, -1))), 1e-10)
+    floor = np.maximum(0.1 * lost.mean(-1) + 0.1 * (1 - seen.mean((-2, -1))), _LEAST_EIGENVALUE)
     start["scatter"] = make_definite(correlation, floor) * _outer(deviation)
     return start
+
+
+def reweighted_start(data: Boxes, held_mean: Vector) -> dict[str, np.ndarray] | None:
+    """loc and scatter of a t law for exact rows, roughly. None if a column is mostly one value."""
+    x, tail = np.ascontiguousarray(data.lower.mT), int(_TAIL_SHARE * data.rows)
+    ends = np.sort(x)[..., [tail, -1 - tail]]
+    center, unit = ends.mean(-1), np.ptp(ends, axis=-1) / 2.5
+    if not (unit > 0).all():
+        return None
+    is_free = np.isnan(held_mean)
+    center = np.where(is_free, center, held_mean)
+    x = np.clip((x - center[..., None]) / unit[..., None], -1e50, 1e50)
+    whitened = x
+    for _ in range(_REWEIGHTINGS):
+        weights = data.weights / (_START_DF + (whitened * whitened).sum(-2))
+        weighted = x * (weights / weights.sum(-1, keepdims=True))[..., None, :]
+        shift = weighted.sum(-1) * is_free
+        scatter = make_definite(weighted @ x.mT - _outer(shift), _LEAST_EIGENVALUE)
+        x, center = x - shift[..., None], center + shift * unit
+        whitened = np.linalg.inv(np.linalg.cholesky(scatter)) @ x
+    return {"loc": center, "scatter": scatter * _outer(unit)}
 
 
 def level_shares(data: Boxes, column: int) -> Vector:

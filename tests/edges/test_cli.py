@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -109,6 +110,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 x = np.random.default_rng(0).multivariate_normal(np.zeros(2), 0.5 + np.eye(2), 300_000)
 qmix.fit(qmix.Gaussian, qmix.Boxes(x - 2, x + 2), accuracy=1e-9, progress=True)
 """
+
+
+def test_a_second_table_of_similar_size_compiles_nothing(tmp_path):
+    cache, x = tmp_path / "cache", np.random.default_rng(0).normal(size=300).round(1)
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("JAX_")}
+    environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+    programs = []
+    for rows in (300, 220):
+        np.savetxt(tmp_path / "x.csv", x[:rows], header="x", comments="")
+        command = [sys.executable, "-m", "qmix", "fit", tmp_path / "x.csv", "--rounded", "0.1"]
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        programs.append(set(cache.iterdir()))
+    assert programs[0] and programs[0] == programs[1]
 
 
 def test_ctrl_c_stops_a_fit():

@@ -37,6 +37,15 @@ def test_exact_gaussian_rows_have_closed_forms():
     assert result.bic == pytest.approx(5 * np.log(200) - 2 * log_likelihood)
 
 
+@pytest.mark.parametrize("family", [StudentT, qmix.SkewT])
+def test_nearly_collinear_exact_rows_give_the_fit_of_their_linear_map(family):
+    x, squeeze = simulate(LAWS["t"], 500), np.array([[1, 1], [0, 1e-4]])
+    plain, squeezed = (qmix.fit(family, Boxes.exact(rows)) for rows in (x, x @ squeeze))
+    assert squeezed.converged
+    assert squeezed.model.df == pytest.approx(plain.model.df, rel=1e-3)
+    assert squeezed.log_likelihood == pytest.approx(plain.log_likelihood + 500 * np.log(1e4))
+
+
 def test_macdonells_table():
     result = qmix.fit(StudentT, qmix.read(EXAMPLES / "macdonell_1902.csv", weights="weight"))
     assert result.log_likelihood == pytest.approx(-15586.52095, abs=0.003)
