@@ -42,7 +42,7 @@ def run(quick):
             "t fit, unquantized": by_fit(qmix.StudentT, None),
         }
         for name, method in methods.items():
-            if method and (bits <= 2 or name == "multi-bit") and not quick:
+            if method and not quick:
                 method()  # compiles
             took, estimates = timed(method) if method else (np.nan, np.full((dim, dim), np.nan))
             errors.setdefault(name, []).append(squared_errors(estimates, law.correlation).mean())

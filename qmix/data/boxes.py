@@ -248,7 +248,10 @@ def join_parts(
 def checked_data(data: Any, covariates: Any = None) -> Boxes:
     """One table of boxes, with covariates attached if there are any."""
     if not isinstance(data, Boxes):
-        raise ValueError("The data must be qmix.Boxes. For exact values use Boxes.exact(x).")
+        raise ValueError(
+            "The data must be qmix.Boxes. For exact values use Boxes.exact(x), and for a file "
+            "qmix.read or qmix.Stream."
+        )
     if data.lower.ndim != 2:
         raise ValueError(
             f"The data must have shape (rows, dim), not {data.lower.shape}. "

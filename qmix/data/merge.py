@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from qmix.data.boxes import Boxes
+from qmix.data.boxes import Boxes, kind_of
 
 _SLAB = 8192
 """Rows at a time, so that what is computed of them stays in the cache."""
@@ -87,6 +87,26 @@ def join_rows(parts: Sequence[Boxes]) -> Boxes:
     return jax.tree.map(
         lambda *leaves: np.concatenate(leaves), *(p.replace(kind="cells") for p in parts)
     )
+
+
+def stack_problems(problems: Sequence[Boxes]) -> Boxes:
+    """Tables with the same columns along a new first axis, padded with rows of no weight."""
+
+    def columns(table: Boxes) -> tuple:
+        covariates = None if table.covariates is None else table.covariates.shape[1:]
+        return table.dim, table.names, table.levels, covariates, table.covariate_names
+
+    def padded(table: Boxes) -> Boxes:
+        index = np.arange(rows)
+        table = jax.tree.map(np.asarray, table).take(index * (is_own := index < table.rows))
+        return table.replace(weights=table.weights * is_own, kind="cells")
+
+    for number, table in enumerate(problems):
+        if columns(table) != columns(problems[0]):
+            raise ValueError(f"Problem {number} has other columns or covariates than problem 0.")
+    rows = max(table.rows for table in problems)
+    stack = jax.tree.map(lambda *leaves: np.stack(leaves), *map(padded, problems))
+    return stack.replace(kind=kind_of(stack.is_exact, stack.is_missing))
 
 
 def thin(data: Boxes, rows: int) -> Boxes:

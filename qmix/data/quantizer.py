@@ -29,7 +29,8 @@ class Quantizer(eqx.Module):
 
     Args:
         thresholds: Increasing along the last axis. Shape (cuts,), (dim, cuts), or
-            (rows, dim, cuts) for dither. Pad with inf where a column has fewer cuts.
+            (rows, dim, cuts) for dither. In a batch, a further first axis counts the problems.
+            Pad with inf where a column has fewer cuts.
     """
 
     thresholds: Numbers
@@ -37,7 +38,7 @@ class Quantizer(eqx.Module):
     def __init__(self, thresholds: ArrayLike | Sequence):
         cuts = as_array(thresholds)
         self.thresholds = cuts[None] if cuts.ndim == 0 else cuts
-        if self.thresholds.ndim > 3 or self.thresholds.size == 0:
+        if self.thresholds.ndim > 4 or self.thresholds.size == 0:
             raise ValueError(
                 "Thresholds must have shape (cuts,), (dim, cuts) or (rows, dim, cuts), "
                 f"not {cuts.shape}."
@@ -48,7 +49,8 @@ class Quantizer(eqx.Module):
             bad = ~rising.all(-1) | np.isnan(values).any(-1)
             if bad.any():
                 index = np.unravel_index(bad.argmax(), bad.shape)
-                place = ", ".join(f"{a} {i}" for a, i in zip(("row", "column")[-bad.ndim :], index))
+                axes = ("problem", "row", "column")[-bad.ndim :]
+                place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index))
                 raise ValueError(
                     f"The thresholds of {place or 'every column'} must be sorted, strictly "
                     f"increasing numbers, but are {values[index]}."
@@ -72,7 +74,8 @@ class Quantizer(eqx.Module):
 
     def _check_fits(self, table: Numbers, what: str) -> None:
         expected = self.thresholds.shape[:-1]
-        if any(size not in (1, given) for size, given in zip(expected[::-1], table.shape[::-1])):
+        sizes = zip(expected[::-1], table.shape[::-1])
+        if len(expected) > table.ndim or any(size not in (1, given) for size, given in sizes):
             raise ValueError(
                 f"The {what} have shape {table.shape}, but the thresholds are for rows and "
                 f"columns of shape {expected}."

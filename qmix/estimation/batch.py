@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from qmix.data.boxes import Boxes, kind_of
-from qmix.data.merge import merge_problems
+from qmix.data.boxes import Boxes, checked_data, kind_of
+from qmix.data.merge import merge_problems, stack_problems
 from qmix.ecm.constraints import free_scales
 from qmix.ecm.structure import AbstractStructure
 from qmix.estimation import together
@@ -24,7 +24,7 @@ from qmix.estimation.fit import check_accuracy, describe, estimate
 from qmix.estimation.host import as_seed, host_numerics
 from qmix.estimation.outcome import Criteria, FitWarning
 from qmix.estimation.progress import Progress
-from qmix.estimation.result import Fit
+from qmix.estimation.result import ComplexViews, Fit
 from qmix.estimation.setup import Setup, as_float64, batch_starts, set_up
 from qmix.estimation.tables import Grid, Printable, Report
 from qmix.families.base import AbstractFamily
@@ -39,19 +39,21 @@ _FIGURES = ("log_likelihood", "log_likelihood_error", "integration_error", "step
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class BatchFit(Criteria, Printable, Sequence[Fit]):
+class BatchFit(Criteria, ComplexViews, Printable, Sequence[Fit]):
     """The fits of a batch. Each attribute has the problems along its first axis.
 
     `batch[i]` is one problem's `Fit`. A problem that cannot be fitted at all has NaN estimates.
 
     Attributes:
         model: The family, with stacked fields.
-        coef, status, notes, log_likelihood, log_likelihood_error, integration_error, steps, rows:
-            As for `Fit`.
+        coef, loadings, status, notes, log_likelihood, log_likelihood_error, integration_error,
+        steps, rows: As for `Fit`.
     """
 
     model: Any
     coef: np.ndarray
+    loadings: np.ndarray | None
+    is_complex: bool
     status: np.ndarray
     notes: list[list[str]]
     log_likelihood: np.ndarray
@@ -78,6 +80,8 @@ class BatchFit(Criteria, Printable, Sequence[Fit]):
     def stderr(self) -> SimpleNamespace:
         """As for `Fit`, and computed on first use."""
         like = values_of(self.model) | {"coef": self.coef, "correlation": self.model.scatter}
+        like |= {"hermitian_scatter": self.hermitian_scatter} if self.is_complex else {}
+        like |= {} if self.loadings is None else {"loadings": self.loadings}
         errors = {name: np.full(value.shape, np.nan) for name, value in like.items()}
         for members, measure in self._errors:
             for name, error in measure().items():
@@ -114,8 +118,10 @@ class _Collector:
     def _file(self, members: Any, model: Any, values: Values, figures: Mapping[str, Any]) -> None:
         self.template = model
         for name, value in values.items():
-            shape = (len(self.status), *value.shape[np.ndim(members) :])
-            self.values.setdefault(name, np.full(shape, np.nan))[members] = value
+            if name not in self.values:
+                shape = (len(self.status), *value.shape[np.ndim(members) :])
+                self.values[name] = np.full(shape, np.nan, value.dtype)
+            self.values[name][members] = value
         for name, column in self.figures.items():
             column[members] = figures[name]
 
@@ -133,7 +139,8 @@ class _Collector:
             fit = self._estimate(index, self.family)
         except ValueError as error:
             return self.refuse(index, str(error))
-        self._file(index, fit.model, values_of(fit.parameters), vars(fit))
+        loadings = {} if fit.loadings is None else {"loadings": fit.loadings}
+        self._file(index, fit.model, values_of(fit.parameters) | loadings, vars(fit))
         self.status[index], self.notes[index], self.fits[index] = fit.status, fit.notes, lambda: fit
         self.errors.append((np.array(index), lambda: vars(fit.stderr)))
 
@@ -231,7 +238,7 @@ def _groups(data: Boxes, placement: Placement) -> Iterator[np.ndarray]:
 
 def fit_batch(
     family: type[AbstractFamily] | AbstractFamily,
-    boxes: Boxes,
+    boxes: Boxes | Sequence[Boxes],
     *,
     fixed: Mapping[str, Any] | Sequence[str] | None = None,
     covariates: Any = None,
@@ -243,7 +250,7 @@ def fit_batch(
     """Fits a family to each of many problems, as `fit` would.
 
     Args:
-        boxes: Shape (problems, rows, dim). Pad a shorter problem with missing rows.
+        boxes: Shape (problems, rows, dim), or a list of tables of any lengths.
         covariates: Shape (problems, rows, count).
         family, fixed, structure, accuracy, key, progress: As for `fit`, and the same for all.
     """
@@ -261,7 +268,7 @@ def fit_batch(
 
 def estimate_batch(
     family: Any,
-    boxes: Boxes,
+    boxes: Boxes | Sequence[Boxes],
     fixed: Any = None,
     covariates: Any = None,
     structure: AbstractStructure | None = None,
@@ -270,8 +277,12 @@ def estimate_batch(
     progress: bool | None = False,
 ) -> BatchFit:
     """`fit_batch` without its warning."""
+    if isinstance(boxes, list | tuple) and boxes:
+        boxes = stack_problems([checked_data(table) for table in boxes])
     if not isinstance(boxes, Boxes) or boxes.lower.ndim != 3:
-        raise ValueError("fit_batch needs qmix.Boxes of shape (problems, rows, dim).")
+        raise ValueError(
+            "fit_batch needs qmix.Boxes of shape (problems, rows, dim), or a list of tables."
+        )
     if boxes.is_ordinal.any():
         raise ValueError("fit_batch does not estimate thresholds. Fit ordinal data with fit.")
     check_accuracy(accuracy)
@@ -289,6 +300,8 @@ def estimate_batch(
     return BatchFit(
         with_values(found.template, found.values),
         found.values.get("coef", np.zeros((len(found.status), 0, data.dim))),
+        found.values.get("loadings"),
+        data.is_complex,
         found.status,
         found.notes,
         _fits=found.fits,

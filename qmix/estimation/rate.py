@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from qmix.data.boxes import Boxes, checked_data
 from qmix.data.merge import merge_rows
-from qmix.ecm.constraints import Fixed, parse_fixed
+from qmix.ecm.constraints import Fixed, free_origins, parse_fixed
 from qmix.ecm.step import ecm_step
 from qmix.ecm.structure import AbstractStructure
 from qmix.estimation.host import host_numerics
@@ -29,7 +29,7 @@ class Rates(NamedTuple):
     """The factor by which each step shrinks the error: near 1 is slow.
 
     `overall` is the spectral radius of the map's Jacobian. The others are those of its diagonal
-    blocks: the rate of one group if the rest were known. One that is held or absent has 0.
+    blocks, which leave out the coupling between groups. One that is held or absent has 0.
     """
 
     overall: float
@@ -72,7 +72,9 @@ def convergence_rate(
     with host_numerics(data.dim):
         model = as_float64(model)
         values = values_of(model)
-        free = {name: ~mask for name, mask in parse_fixed(fixed, values).items()}
+        held = parse_fixed(fixed, values)
+        free = {name: ~mask for name, mask in held.items()}
+        free["loc"] &= ~free_origins(held, data)
         free["scatter"] = np.tril(free["scatter"])
         owners = np.concatenate([[name] * int(mask.sum()) for name, mask in free.items()])
         if len(owners) > _MAX_PARAMETERS:

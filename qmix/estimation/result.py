@@ -34,8 +34,31 @@ _PLAIN_FIELDS = (
 )
 
 
+class ComplexViews:
+    """The law of real and imaginary parts, as that of the complex columns."""
+
+    model: Any
+    is_complex: bool
+
+    def _require_complex(self) -> None:
+        if not self.is_complex:
+            raise AttributeError("This fit is to real data. See .model.loc and .model.scatter.")
+
+    @property
+    def complex_loc(self) -> np.ndarray:
+        """For complex data, the location of the complex columns."""
+        self._require_complex()
+        return as_complex(*np.split(self.model.loc, 2, -1))
+
+    @property
+    def hermitian_scatter(self) -> np.ndarray:
+        """For complex data, the scatter of the complex columns: E[x x^H] for a centred Gaussian."""
+        self._require_complex()
+        return to_hermitian(self.model.scatter)
+
+
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Fit(Criteria, Outcome):
+class Fit(Criteria, ComplexViews, Outcome):
     """A maximum likelihood fit. Its arrays are NumPy float64.
 
     Attributes:
@@ -80,22 +103,6 @@ class Fit(Criteria, Outcome):
     def _values(self) -> Values:
         loadings = {} if self.loadings is None else {"loadings": self.loadings}
         return values_of(self.parameters) | derived(self.model, self.is_complex) | loadings
-
-    def _require_complex(self) -> None:
-        if not self.is_complex:
-            raise AttributeError("This fit is to real data. See .model.loc and .model.scatter.")
-
-    @property
-    def complex_loc(self) -> np.ndarray:
-        """For complex data, the location of the complex columns."""
-        self._require_complex()
-        return as_complex(*np.split(self.model.loc, 2))
-
-    @property
-    def hermitian_scatter(self) -> np.ndarray:
-        """For complex data, the scatter of the complex columns: E[x x^H] for a centred Gaussian."""
-        self._require_complex()
-        return to_hermitian(self.model.scatter)
 
     def _by_name(self, values: Values, trailing: tuple[int, ...] = ()) -> SimpleNamespace:
         cuts = [len(column) for column in self.thresholds]

@@ -74,6 +74,14 @@ def test_the_rate_for_a_mean_is_the_share_of_information_that_is_missing():
     np.testing.assert_allclose(rates, [1 - kept, 1 - kept, 0, 0], atol=1e-4)
 
 
+def test_an_ordinal_column_s_location_is_a_convention_and_has_no_rate(x64):
+    data = qmix.Ordinal(np.digitize(simulate(LAWS["gaussian"], 100), [-0.3, 0.3]))
+    result = qmix.fit(qmix.Gaussian, data)
+    rates = qmix.convergence_rate(result, data)
+    assert rates.loc == 0 and 0.1 < rates.scatter < 0.95
+    assert rates.overall == pytest.approx(rates.scatter, abs=0.1)
+
+
 def test_the_overall_rate_is_the_one_that_plain_steps_show(x64):
     model, data = fresh("gaussian"), quantize(simulate(LAWS["gaussian"], 100), [-0.3, 0.3])
     plan, path = qmix.make_plan(model, data, points=64), []

@@ -54,11 +54,36 @@ def test_a_batch_equals_separate_fits_and_bad_problems_stay_alone(name):
 
 def test_a_batch_pins_one_bit_columns_at_each_problem_s_own_threshold():
     x, thresholds = problems("gaussian", 3, 500), np.array([0.0, 0.5, -0.4])[:, None, None]
-    above = x >= thresholds
-    data = qmix.Boxes(np.where(above, thresholds, -np.inf), np.where(above, np.inf, thresholds))
-    result = qmix.fit_batch(qmix.Gaussian, data)
+    quantizer = qmix.Quantizer.sign(thresholds)
+    result = qmix.fit_batch(qmix.Gaussian, quantizer.boxes(quantizer(x)))
     for k in range(3):
-        assert_close(result[k].model, qmix.fit(qmix.Gaussian, data.take(k)))
+        alone = qmix.fit(qmix.Gaussian, quantize(x[k], thresholds[k, 0]))
+        assert_close(result[k].model, alone)
+    with pytest.raises(ValueError, match="thresholds are for"):
+        quantizer(x[0])
+
+
+def test_a_list_of_tables_of_unequal_lengths_is_a_batch():
+    samples = [x[:rows] for x, rows in zip(problems("gaussian", 3, 100), (100, 20, 55))]
+    tables = list(map(qmix.Boxes.exact, samples))
+    result = qmix.fit_batch(qmix.Gaussian, tables)
+    assert result.rows.tolist() == [100, 20, 55]
+    expected = [np.cov(x.T, bias=True) for x in samples]
+    np.testing.assert_allclose(result.model.scatter, expected, rtol=1e-4)
+    with pytest.raises(ValueError, match="Problem 1 has other columns"):
+        qmix.fit_batch(qmix.Gaussian, [tables[0], tables[1].select([0])])
+
+
+def test_a_batch_of_complex_factor_models_stacks_their_own_estimates():
+    rng = np.random.default_rng(0)
+    source, noise = (rng.normal(size=(2, 400, count, 2)) @ [1, 1j] for count in (1, 3))
+    data = qmix.Boxes.exact(source * np.exp(0.7j * np.arange(3)) + noise)
+    result = qmix.fit_batch(qmix.Gaussian, data, structure=qmix.Factor(1))
+    alone = qmix.fit(qmix.Gaussian, data.take(1), structure=qmix.Factor(1))
+    np.testing.assert_allclose(result.complex_loc[1], alone.complex_loc)
+    for ours, theirs in ((result, alone), (result.stderr, alone.stderr)):
+        np.testing.assert_allclose(ours.loadings[1], theirs.loadings)
+        np.testing.assert_allclose(ours.hermitian_scatter[1], theirs.hermitian_scatter)
 
 
 def test_a_batch_of_regressions_in_small_groups_is_least_squares(monkeypatch):
