@@ -23,8 +23,8 @@ for name, fit in (("free", free), ("one factor", one)):
     print(f"{name}: {fit.parameter_count} parameters, BIC {fit.bic:.0f}")
 
 # %% [markdown]
-# Party and vote lie almost on the axis, and education far off it. Voters on the right see Clinton
-# as further left.
+# The warning says that the axis is the one behind the vote itself. Party lies close to it, and
+# education far off. Voters on the right see Clinton as further left.
 
 # %%
 plt.barh(one.names, one.loadings[:, 0], xerr=2 * one.stderr.loadings[:, 0])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from qmix.data.merge import thin
-from qmix.ecm.structure import to_hermitian
+from qmix.ecm.structure import Factor, to_hermitian
 from qmix.estimation.boundary import weakest_axis
 from qmix.estimation.chart import Point
 from qmix.estimation.climb import Summit
@@ -218,7 +218,12 @@ def _unknown(summit: Summit, flat: Vectors) -> Values:
     lost = unknown["scatter"]
     if setup.data.is_complex:
         unknown["hermitian_scatter"] = to_hermitian(lost.astype(float)).real > 0
-    return unknown | {"loadings": np.asarray(lost.any())}
+    unknown["loadings"] = np.asarray(lost.any())
+    if setup.structure == Factor(1) and point.structured and not setup.data.is_complex:
+        # The only loading of a column with a held variance is then at its limit.
+        at_limit = summit.resting[: chart.dim] & point.structured.held
+        unknown["loadings"] = unknown["loadings"] | at_limit[:, None]
+    return unknown
 
 
 def measure(sample: Sample, summit: Summit, flat: Vectors, weight_scale: float) -> Uncertainty:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy import linalg
 
 from qmix.ecm.structure import Structured
 
@@ -80,9 +81,12 @@ class Tangent:
 
     def _span(self, used: np.ndarray) -> tuple[Basis, np.ndarray]:
         """An orthonormal basis, and the change of the parameters along each of its vectors."""
-        size = np.linalg.norm(self._slopes, axis=1)
+        stretches = np.asarray(self.structured.stretches())
+        size = np.linalg.norm(np.hstack([self._slopes, stretches]), axis=1)
         size = np.where(used & (size > 1e-12), size, np.inf)
-        left, values, right = np.linalg.svd(self._slopes.T / size, full_matrices=False)
+        slopes, ruled_out = self._slopes.T / size, linalg.orth(stretches / size[:, None])
+        slopes = slopes - slopes @ ruled_out @ ruled_out.T
+        left, values, right = np.linalg.svd(slopes, full_matrices=False)
         rank = (values > _RANK_TOLERANCE).sum()
         return left[:, :rank], right[:rank] / values[:rank, None] / size
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qmix.ecm.structure import Factor
 from qmix.estimation.climb import Summit
 from qmix.estimation.identify import list_columns
 from qmix.estimation.information import involved
@@ -31,9 +32,10 @@ def _boundaries(summit: Summit) -> list[str]:
             )
     if summit.resting.any():
         resting = np.flatnonzero(summit.resting)
+        advice = " Try fewer factors." * (setup.structure != Factor(1))
         notes.append(
             f"The likelihood is greatest where the factors explain all of "
-            f"{list_columns(setup.data.names, resting)} (a Heywood case). Try fewer factors."
+            f"{list_columns(setup.data.names, resting)} (a Heywood case).{advice}"
         )
     if summit.singular is not None:
         columns = np.flatnonzero(np.abs(summit.singular) > 0.05)

@@ -1,5 +1,7 @@
 """What all pictures share."""
 
+import io
+
 import numpy as np
 
 from qmix.estimation.outcome import Outcome
@@ -20,8 +22,16 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+class _ShownFigure(Figure):
+    """A notebook shows a plain figure only once pyplot has drawn something."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := io.BytesIO(), format="png")
+        return picture.getvalue()
+
+
 def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained", dpi=130)
+    return _ShownFigure(figsize=(width, height), layout="constrained", dpi=130)
 
 
 def draw_trace(axes: Axes, fit: Outcome) -> None:

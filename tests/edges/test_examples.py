@@ -42,7 +42,9 @@ def test_a_notebook_runs_and_shows_pictures(path):
 
     notebook = execute(jupytext.read(path), cwd=str(path.parent), kernel_name="python3")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("image/png" in output.get("data", ()) for output in outputs)
+    shown = [output["data"] for output in outputs if "data" in output]
+    figures = [data for data in shown if "Figure size" in data["text/plain"]]
+    assert figures and all("image/png" in data for data in figures)
 
 
 @pytest.mark.slow

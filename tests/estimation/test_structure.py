@@ -131,6 +131,18 @@ def test_a_heywood_case_is_a_boundary_with_the_regression_for_its_maximum():
     np.testing.assert_allclose(result.model.scatter, expected, atol=1e-4)
 
 
+def test_an_ordinal_heywood_case_is_a_boundary_whose_other_loadings_are_polychorics():
+    x = normal([[1, 0.8, 0.7], [0.8, 1, 0.4], [0.7, 0.4, 1]], 500)
+    codes = np.digitize(x, [-0.5, 0.5])
+    result = troubled_fit(qmix.Gaussian, qmix.Ordinal(codes), structure=qmix.Factor(1))
+    assert result.status == "boundary" and "Heywood" in result.notes[0]
+    assert np.isnan(result.stderr.loadings[0, 0])
+    for j in (1, 2):
+        pair = qmix.fit(qmix.Gaussian, qmix.Ordinal(codes[:, [0, j]]))
+        assert result.loadings[j, 0] == pytest.approx(pair.model.correlation[0, 1], abs=0.04)
+        assert result.stderr.loadings[j, 0] == pytest.approx(pair.stderr.correlation[0, 1], rel=0.3)
+
+
 def test_exact_complex_rows_give_the_hermitian_sample_covariance(tmp_path):
     z = circular(linalg.toeplitz([2, 0.8 + 0.6j]), 300) + np.array([1j, 2])
     result = qmix.fit(qmix.Gaussian, qmix.Boxes.exact(z))
