@@ -111,8 +111,9 @@ class Allowance:
     def grant(self, level: float) -> bool:
         """Raises the points, and says whether they are now worth a new plan."""
         sample = self.sample
-        sample.level = level
         # An order for each row costs about as much as `dim` more points, and a second compilation.
-        if level >= 4 and self.is_costly(level):
+        if level >= 4 and self.is_costly(level) and not sample.options.reorder:
             sample.options = sample.options._replace(reorder=True)
+            level = max(level / 4, 2 * sample.level, 4)  # the order may do the rest
+        sample.level = level
         return level >= 4

@@ -13,6 +13,8 @@ from qmix.estimation.subspace import Vectors
 
 _LARGEST_RADIUS = 4.0
 _REPLAN_DISTANCE = 0.4
+_NOISY = 0.3
+"""An integration error, in standard errors, whose maximum may lie far off in some direction."""
 _STRAIGHT = 0.5
 """A step is bent if its squared bend is more than this share of its squared length."""
 
@@ -189,9 +191,11 @@ class Ascent:
         is_noisier = self.here.log_likelihood_error > max(3 * self.planned_error, 0.05)
         return bool(distance > _REPLAN_DISTANCE) or is_noisier
 
-    def is_lost_in_noise(self) -> bool:
-        """Whether the latest steps gained less than the log-likelihood's own error."""
-        return len(self.gains) >= 6 and sum(self.gains[-2:]) < self.here.log_likelihood_error
+    def is_lost_in_noise(self, step: Step) -> bool:
+        """Whether a step would mostly fit the integration's noise, or the latest ones have."""
+        if len(self.gains) >= 6 and sum(self.gains[-2:]) < self.here.log_likelihood_error:
+            return True
+        return self.curvature.integration_error(self.here) > max(step.size / 2, _NOISY)
 
     def remaining(self, step: Step) -> float:
         """The distance to this objective's maximum that will be left after the step."""

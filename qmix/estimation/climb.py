@@ -54,7 +54,7 @@ def climb(allowance: Allowance, starts: list[Point], trace: list[float], max_pas
             break
         if lookout.jumps_to_limit(step, settled):
             continue
-        if not allowance.is_rough and (settled or step.size < 0.1 or ascent.is_lost_in_noise()):
+        if not allowance.is_rough and (settled or step.size < 0.1 or ascent.is_lost_in_noise(step)):
             level, here = allowance.wanted_level(ascent.here, ascent.curvature), ascent.here
             needs_points = level > sample.level
             # Near a singular scatter no number of points is enough, so look before paying.
