@@ -8,10 +8,10 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from qmix.integrate.factor import choose_order, make_frame
 from qmix.integrate.law import Cells, Law, Mixing
-from qmix.integrate.walk import Axes, Paths, Points, Walk, walk
+from qmix.integrate.tilt import choose_tilt
+from qmix.integrate.walk import Axes, Paths, Points, walk
 from qmix.special.arrays import varying_like
 from qmix.special.quadrature import Proposal, locate
-from qmix.special.sums import combine
 
 Tilt = Float[Array, "dim terms rows"]
 
@@ -54,51 +54,6 @@ def tilt_at(plan_tilt: Tilt, standard_score: Points) -> Paths | Float[Array, "di
     return plan_tilt[:, :1] + plan_tilt[:, 1:] * jnp.clip(standard_score, -2, 2)
 
 
-def _median_walk(axes: Axes, tilt: Array, log_z: Points) -> Walk:
-    return walk(axes, tilt, jnp.full((len(tilt), *log_z.shape), 0.5, log_z.dtype), log_z)
-
-
-def _choose_tilt(axes: Axes, log_z: Points) -> Paths:
-    """Seeks the tilt at which the log weight is flat in the draws (Botev's saddle point).
-
-    There each coordinate is shifted by the pull of the intervals after it. The fixed-point
-    iteration for this can diverge, so a row whose imbalance grows goes back and halves its step.
-    """
-    columns = axes.below.swapaxes(0, 1)[:, :, None]
-
-    def propose(tilt: Paths) -> tuple[Paths, Points]:
-        slopes = _median_walk(axes, tilt, log_z).log_mass_slopes
-        pull = -slopes.shift
-        stiffness = jnp.clip(slopes.scale + pull * pull, 0, 1)  # 1 - the draw's variance
-
-        def step(pulls: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
-            position, column, old, own = inputs
-            imbalance = combine(column, pulls) - old
-            change = imbalance / (1 + (1 - own) * combine(column * column, stiffness))
-            return pulls.at[position].add(-own * change), (change, (1 - own) * imbalance * change)
-
-        inputs = (jnp.arange(len(tilt)), columns, tilt, stiffness)
-        change, imbalance = lax.scan(step, pull, inputs, reverse=True)[1]
-        return change, imbalance.sum(0)
-
-    def sweep(state: tuple) -> tuple:
-        tilt, change, imbalance, length, count = state
-        trial = tilt + length * change
-        new_change, new_imbalance = propose(trial)
-        better = new_imbalance < imbalance
-        return (
-            jnp.where(better, trial, tilt),
-            jnp.where(better, new_change, change),
-            jnp.where(better, new_imbalance, imbalance),
-            jnp.where(better, length, length / 2),
-            count + 1,
-        )
-
-    zero = jnp.zeros((len(columns), *log_z.shape), log_z.dtype)
-    start = varying_like((zero, zero, jnp.full_like(log_z, jnp.inf), jnp.ones_like(log_z), 0), axes)
-    return lax.while_loop(lambda state: (state[2].max() > 0.02) & (state[4] < 16), sweep, start)[0]
-
-
 def _fit_proposal(law: Law, axes: Axes, start: Proposal) -> tuple[Proposal, Tilt]:
     """The posterior of log z and the tilt as a line in log z, each given the other."""
 
@@ -106,13 +61,13 @@ def _fit_proposal(law: Law, axes: Axes, start: Proposal) -> tuple[Proposal, Tilt
         old, tilt = state
 
         def log_posterior(s: Points) -> Points:
-            path = _median_walk(axes, tilt_at(tilt, (s - old.center) / old.spread), s)
+            path = walk(axes, tilt_at(tilt, (s - old.center) / old.spread), None, s)
             return path.log_weight + law.mixing.log_density(s)
 
         new = locate(log_posterior, old)
         if len(tilt) == 1:
             return new, tilt
-        ends = _choose_tilt(axes, jnp.stack([new.center - new.spread, new.center + new.spread]))
+        ends = choose_tilt(axes, jnp.stack([new.center - new.spread, new.center + new.spread]))
         return new, jnp.stack([ends[:, 1] + ends[:, 0], ends[:, 1] - ends[:, 0]], 1) / 2
 
     # Under a strong skew, walks without a tilt misjudge where z lies.
@@ -133,6 +88,6 @@ def plan_rows(
     if mixing.is_continuous:
         proposal, tilt = _fit_proposal(law, axes, prior)
     else:
-        tilt = _choose_tilt(axes, prior.center[None]) if dim > 1 else 0 * ones[None, None]
+        tilt = choose_tilt(axes, prior.center[None]) if dim > 1 else 0 * ones[None, None]
     posterior = jnp.stack([proposal.center - prior.center, proposal.spread, prior.spread])
     return RowPlan(order, tilt, posterior, shifts)

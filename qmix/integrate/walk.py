@@ -75,8 +75,11 @@ def draw_coordinate(
     return truncated_draw(*interval, cells.exact, u)
 
 
-def walk(axes: Axes, tilt: Tilts, u: Paths, log_z: Points) -> Walk:
-    """Draws y_j from a normal with mean `tilt`, truncated to its interval, for each j in turn."""
+def walk(axes: Axes, tilt: Tilts, u: Paths | None, log_z: Points) -> Walk:
+    """Draws y_j from a normal with mean `tilt`, truncated to its interval, for each j in turn.
+
+    Without `u`, each y_j is the mean of its law.
+    """
     limit = largest_exponent(log_z)
     inverse_root = jnp.exp(-jnp.clip(log_z, -limit, limit) / 2)
 
@@ -84,13 +87,16 @@ def walk(axes: Axes, tilt: Tilts, u: Paths, log_z: Points) -> Walk:
         draws, log_weight = state
         position, (cells, skew, below, diagonal), tilt, u = inputs
         mean = combine(below[:, None], draws) + tilt
-        draw = draw_coordinate(cells, skew, diagonal, mean, inverse_root, u)
-        log_weight = log_weight + draw.log_mass - tilt * (draw.value + tilt / 2)
-        draws = draws.at[position].set(draw.value + tilt)
+        draw = draw_coordinate(cells, skew, diagonal, mean, inverse_root, half if u is None else u)
+        value = -draw.log_mass_slopes.shift if u is None else draw.value
+        log_weight = log_weight + draw.log_mass - tilt * (value + tilt / 2)
+        draws = draws.at[position].set(value + tilt)
         return (draws, log_weight), (draw.log_mass_slopes, draw.value_slopes)
 
-    start = varying_like((jnp.zeros_like(u), jnp.zeros_like(u[0])), axes)
-    (draws, log_weight), slopes = lax.scan(step, start, (jnp.arange(len(u)), axes, tilt, u))
+    half = jnp.full_like(log_z, 0.5)
+    zeros = jnp.zeros((len(tilt), *log_z.shape), log_z.dtype) if u is None else jnp.zeros_like(u)
+    start = varying_like((zeros, zeros[0]), axes)
+    (draws, log_weight), slopes = lax.scan(step, start, (jnp.arange(len(tilt)), axes, tilt, u))
     return Walk(log_weight, draws, *slopes, tilt, inverse_root)
 
 

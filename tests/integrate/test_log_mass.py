@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import qmix
 from qmix import Boxes, Gaussian, StudentT
@@ -22,6 +22,24 @@ def test_one_factor_boxes_match_their_exact_masses(case):
     law = getattr(qmix, case["family"])(loc=case["loc"], scatter=scatter, **fields)
     log_mass = law.log_mass(Boxes(case["lower"], case["upper"]), points=4096)
     np.testing.assert_allclose(log_mass, case["log_mass"], atol=0.002 if law.dim <= 5 else 0.01)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_unlikely_signs_under_a_nearly_singular_scatter_match_quadrature(seed):
+    rng = np.random.default_rng(seed)
+    angles, noise = rng.uniform(0, np.pi, 12), 10 ** rng.uniform(-2, -1, 12)
+    loadings = np.c_[np.cos(angles), np.sin(angles)]
+    above = rng.normal(size=(60, 2)) @ loadings.T + 0.15 * rng.normal(size=(60, 12)) > 0
+
+    grid = 5 * np.linspace(-1, 1, 401) ** 3
+    weights = np.gradient(grid) * stats.norm.pdf(grid)
+    z = np.stack(np.meshgrid(grid, grid), -1).reshape(-1, 2) @ loadings.T / noise
+    given = special.log_ndtr(z) @ above.T + special.log_ndtr(-z) @ ~above.T
+    expected = np.log(np.outer(weights, weights).ravel() @ np.exp(given))
+
+    law = Gaussian(loc=np.zeros(12), scatter=loadings @ loadings.T + np.diag(noise**2))
+    log_mass = law.log_mass(qmix.Quantizer.sign().boxes(above))
+    np.testing.assert_allclose(log_mass, expected, atol=0.02)
 
 
 def standard(dim, loc=0.0):
