@@ -128,6 +128,7 @@ def run() -> None:
     """`main` in a process of its own. Scanning JAX's objects for garbage would cost it 0.3 s."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    sys.stdout.reconfigure(encoding="utf-8")  # pyright: ignore[reportAttributeAccessIssue]
     main()
 
 

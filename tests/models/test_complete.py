@@ -101,6 +101,11 @@ def test_each_users_thresholds_are_learned():
     assert shares[TEST[0] % 2 == 1].mean() < 0.05 < 0.25 < shares[TEST[0] % 2 == 0].mean()
 
 
+def test_ids_that_differ_only_in_spelling_stay_apart_with_a_note():
+    result = qmix.complete(["Zoë", "ZOE\u0308", "Bo", "Bo"], [1, 2, 1, 2], [1, 2, 3, 1])
+    assert len(result.users) == 3 and "'Zoë' and" in str(result) and "two users" in str(result)
+
+
 def test_ids_and_labels_keep_their_types_through_a_file(result, tmp_path):
     odd = ["1", 1, (1, "a"), 2.5, b"x", datetime.date(2020, 1, 2), uuid.UUID(int=3), 2**70]
     names, words = odd + [f"user {k}" for k in range(112)], np.array([*"edcba"])

@@ -98,6 +98,9 @@ def check_ratings(
     if not rated.any():
         raise ValueError("There are no ratings" + (": all are missing." if len(rated) else "."))
     notes = [] if rated.all() else [f"Missing ratings were left out: {(~rated).sum():,}."]
+    for name, ids in (("users", user_ids), ("items", item_ids)):
+        if twins := ids.lookalikes():
+            notes.append(f"The ids {twins[0]!r} and {twins[1]!r} look alike, but are two {name}.")
 
     pair = user.astype(np.int64) * len(item_ids) + item
     order = np.argsort(pair, kind="stable")

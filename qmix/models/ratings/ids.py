@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import itertools
+import unicodedata
 import uuid
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -69,6 +70,16 @@ class Ids:
             return np.fromiter(found, np.int32, len(values))
         except TypeError as error:
             raise ValueError(f"Ids must be hashable: {error}.") from None
+
+    def lookalikes(self) -> tuple[str, str] | None:
+        """The first two that differ only in letter case, Unicode form, padding or a final stop."""
+        spellings: dict[str, str] = {}
+        for label in self.labels:
+            if isinstance(label, str):
+                plain = unicodedata.normalize("NFKC", label).casefold().strip(" .")
+                if (first := spellings.setdefault(plain, label)) != label:
+                    return first, label
+        return None
 
 
 def to_json(labels: Iterable) -> list:
