@@ -18,7 +18,7 @@ from qmix.ecm.constraints import pin_scales, rescale_mixing
 from qmix.ecm.shapes import ShapeChart
 from qmix.ecm.structure import FactorForm, Structured
 from qmix.estimation.setup import Setup
-from qmix.estimation.start import level_shares, marginal_thresholds
+from qmix.estimation.start import level_shares, marginal_thresholds, mixing_center
 from qmix.estimation.subspace import Subspace, Tangent, Vectors
 from qmix.families.base import AbstractFamily
 from qmix.families.parameters import Values, with_values
@@ -53,11 +53,6 @@ def _stacked_shapes(chart: ShapeChart, coordinates: np.ndarray, family: Abstract
     slabs = np.minimum(np.arange(count + -count % 64), count - 1).reshape(-1, 64)
     parts = jax.device_get([_shapes_at(chart, coordinates[slab], family) for slab in slabs])
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
-
-
-@jax.jit
-def _mixing_center(family: AbstractFamily) -> Numbers:
-    return family.mixing().center
 
 
 def _design_root(setup: Setup) -> Matrix:
@@ -151,7 +146,7 @@ class Chart:
         shape = np.broadcast_to(shape, (*values["loc"].shape[:-1], len(chart.free)))
         if chart.anchor:
             shapes = {name: np.ravel(values[name])[0] for name in chart.shapes}  # alike in a stack
-            center = float(_mixing_center(with_values(setup.template.family, shapes)))
+            center = float(mixing_center(with_values(setup.template.family, shapes)))
             values = rescale_mixing(values, chart.shapes, math.exp(-center))
             values = pin_scales(values, setup.pinned, self.pivot(values), setup.data.cuts)
         structured = None

@@ -205,7 +205,6 @@ def _automatic_start(
     sample: Boxes, family: AbstractFamily, values: Values, held: Held, pinned: np.ndarray
 ) -> Values:
     """A Gaussian start for x, less what a held skew adds to its mean and covariance."""
-    robust = bool(shapes_of(family))
     if "skew" in values and (skew := values["skew"] * held["skew"]).any():
         unit = {"loc": 0 * skew, "scatter": np.eye(sample.dim), "skew": np.ones_like(skew)}
         law = with_values(family, values | unit)
@@ -213,7 +212,7 @@ def _automatic_start(
         if np.isfinite(variance):
             shift, spread = mean * skew, variance * skew * skew[:, None]
             of_x = {"loc": values["loc"] + shift, "scatter": mean * values["scatter"] + spread}
-            start = _gaussian_start(sample, values | of_x, held, pinned, robust)
+            start = _gaussian_start(sample, family, values | of_x, held, pinned)
             least = 0.1 * np.eye(sample.dim) * start["scatter"]
             scatter = np.where(
                 least > 0, np.maximum(start["scatter"] - spread, least), start["scatter"] - spread
@@ -222,17 +221,17 @@ def _automatic_start(
                 "loc": start["loc"] - shift,
                 "scatter": make_definite(scatter / mean, 0.1),
             }
-    return _gaussian_start(sample, values, held, pinned, robust)
+    return _gaussian_start(sample, family, values, held, pinned)
 
 
 def _gaussian_start(
-    sample: Boxes, values: Values, held: Held, pinned: np.ndarray, robust: bool
+    sample: Boxes, family: AbstractFamily, values: Values, held: Held, pinned: np.ndarray
 ) -> Values:
-    ordinal = sample.is_ordinal
+    ordinal, robust = sample.is_ordinal, bool(shapes_of(family))
     lower, upper, _ = latent_bounds(sample, values.get("thresholds"))
     mean, deviation = known_margins(sample, values, held, pinned)
     is_plain = robust and sample.kind == "exact" and sample.covariates is None
-    if is_plain and (start := reweighted_start(sample, mean)):
+    if is_plain and (start := reweighted_start(sample, with_values(family, values), mean)):
         return values | start
     free_covariates = np.zeros(0, bool)
     if sample.covariates is not None:

@@ -3,11 +3,15 @@
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from scipy import special
 
 from qmix.data.boxes import Boxes
+from qmix.families.base import AbstractFamily
+from qmix.families.shape import shapes_of
+from qmix.special.arrays import Numbers
 from qmix.special.normal import LOG_SQRT_2PI
 
 Vector = Float[np.ndarray, " _"]
@@ -252,8 +256,15 @@ def gaussian_start(
     return start
 
 
-def reweighted_start(data: Boxes, held_mean: Vector) -> dict[str, np.ndarray] | None:
-    """loc and scatter of a t law for exact rows, roughly. None if a column is mostly one value."""
+@jax.jit
+def mixing_center(family: AbstractFamily) -> Numbers:
+    return family.mixing().center
+
+
+def reweighted_start(
+    data: Boxes, family: AbstractFamily, held_mean: Vector
+) -> dict[str, np.ndarray] | None:
+    """loc and scatter for exact rows, from a t law. None if a column is mostly one value."""
     x, tail = np.ascontiguousarray(data.lower.mT), int(_TAIL_SHARE * data.rows)
     ends = np.sort(x)[..., [tail, -1 - tail]]
     center, unit = ends.mean(-1), np.ptp(ends, axis=-1) / 2.5
@@ -270,6 +281,10 @@ def reweighted_start(data: Boxes, held_mean: Vector) -> dict[str, np.ndarray] | 
         scatter = make_definite(weighted @ x.mT - _outer(shift), _LEAST_EIGENVALUE)
         x, center = x - shift[..., None], center + shift * unit
         whitened = np.linalg.inv(np.linalg.cholesky(scatter)) @ x
+    if any(shape.scaling for shape in shapes_of(family).values()):
+        # With z at another scale than the t law's, the first steps would send the shape astray.
+        own_center = math.log(_START_DF / 2) - special.digamma(_START_DF / 2)
+        unit = unit * math.exp((own_center - float(mixing_center(family))) / 2)
     return {"loc": center, "scatter": scatter * _outer(unit)}
 
 

@@ -122,7 +122,7 @@ class Propagation:
         elif abs(level := start.values[data.level].mean()) > start.spread / 2:
             # Without biases, one factor has to carry the overall level.
             rows[:-1, rank - 1] = (level + bias) / np.sqrt(abs(level))
-        messages = rows.take(np.append(data.user, len(bias)), 0)
+        messages = rows.take(np.append(data.user, np.int32(len(bias))), 0)
         messages[:-1, _TARGET] = start.values[data.level] - messages[:-1, _BIAS]
         return messages
 
