@@ -273,14 +273,14 @@ def reweighted_start(
     is_free = np.isnan(held_mean)
     center = np.where(is_free, center, held_mean)
     x = np.clip((x - center[..., None]) / unit[..., None], -1e50, 1e50)
-    whitened = x
+    scatter = np.eye(data.dim)
     for _ in range(_REWEIGHTINGS):
+        whitened = np.linalg.inv(np.linalg.cholesky(scatter)) @ x
         weights = data.weights / (_START_DF + (whitened * whitened).sum(-2))
         weighted = x * (weights / weights.sum(-1, keepdims=True))[..., None, :]
         shift = weighted.sum(-1) * is_free
         scatter = make_definite(weighted @ x.mT - _outer(shift), _LEAST_EIGENVALUE)
         x, center = x - shift[..., None], center + shift * unit
-        whitened = np.linalg.inv(np.linalg.cholesky(scatter)) @ x
     if any(shape.scaling for shape in shapes_of(family).values()):
         # With z at another scale than the t law's, the first steps would send the shape astray.
         own_center = math.log(_START_DF / 2) - special.digamma(_START_DF / 2)
