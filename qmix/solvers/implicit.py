@@ -30,7 +30,7 @@ def _solve_linear(operator: Callable[[Vector], Vector], target: Vector) -> Vecto
     This form (generalised conjugate residuals) applies the operator in one place. Library GMRES
     applies it in four, and each compiles a second derivative of the box integral.
     """
-    tolerance = 1e-9 if target.dtype == jnp.float64 else 1e-5
+    tolerance = 1e-7 if target.dtype == jnp.float64 else 1e-4
     size = jnp.abs(target).max()
     unit = target / jnp.where(size > 0, size, 1)
     memory = min(len(target), _MEMORY)
@@ -58,7 +58,7 @@ def _solve_linear(operator: Callable[[Vector], Vector], target: Vector) -> Vecto
     empty = jnp.zeros_like(unit, shape=(memory, len(unit)))
     with full_precision():
         solution, residual, *_ = lax.while_loop(goes_on, step, (0 * unit, unit, empty, empty, 0))
-    return jnp.where(jnp.linalg.norm(residual) <= 100 * tolerance, solution * size, jnp.nan)
+    return jnp.where(jnp.linalg.norm(residual) <= 10 * tolerance, solution * size, jnp.nan)
 
 
 def _iterate(

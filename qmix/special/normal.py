@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -106,6 +107,58 @@ def _select(condition: Array, chosen: Slopes, other: Slopes) -> Slopes:
     return Slopes(*(jnp.where(condition, a, b) for a, b in zip(chosen, other)))
 
 
+class _WideDraw(NamedTuple):
+    mass: Values
+    """Over the density at the interval's point closest to zero."""
+    value: Values
+    log_mass_by_ends: tuple[Values, Values]
+    value_by_ends: tuple[Values, Values]
+
+
+@jax.custom_jvp
+def _wide_draw(near: Values, away: Values, width: Values, u: Values, narrow: Array) -> _WideDraw:
+    """For an interval that lies mostly above zero. Where it is narrow, this is only finite."""
+    above = near > 0
+    closest = jnp.where(above, near, 0)
+    below = jnp.where(above, 0, near)
+    at_near = jnp.exp(-below * below / 2)
+    at_away = jnp.exp(-jnp.where(above, width, away) * (away + closest) / 2)
+    near_tail = at_near * mills_ratio(jnp.where(above, near, -near))
+    away_tail = at_away * mills_ratio(away)
+    mass = jnp.where(above, near_tail, _SQRT_2PI - near_tail) - away_tail
+    mass = jnp.where(narrow, 1, mass)
+
+    upper_tail = away_tail + (1 - u) * mass
+    lower_tail = near_tail + u * mass
+    positive = above | (upper_tail < lower_tail) | narrow
+    tail = jnp.where(narrow, 1, jnp.where(positive, upper_tail, lower_tail))
+    size = upper_quantile(jnp.log(tail) - closest * closest / 2 - LOG_SQRT_2PI)
+    inverse_mass, inverse_density = 1 / mass, mills_ratio(size) / tail
+    return _WideDraw(
+        mass,
+        jnp.where(positive, size, -size),
+        (-at_near * inverse_mass, at_away * inverse_mass),
+        ((1 - u) * at_near * inverse_density, u * at_away * inverse_density),
+    )
+
+
+@_wide_draw.defjvp
+def _wide_draw_jvp(primals: tuple, tangents: tuple) -> tuple[_WideDraw, _WideDraw]:
+    """Each slope is a ratio of densities. Autodiff of their approximations is ten times slower."""
+    draw, ends, moves = _wide_draw(*primals), primals[:2], tangents[:2]
+    log_mass, value = (near * moves[0] + away * moves[1] for near, away in draw[2:])
+
+    def changes(slopes: tuple[Values, Values], shared: Values) -> Any:
+        return tuple(s * shared - (s * end) * move for s, end, move in zip(slopes, ends, moves))
+
+    return draw, _WideDraw(
+        draw.mass * (log_mass + jnp.maximum(ends[0], 0) * moves[0]),
+        value,
+        changes(draw.log_mass_by_ends, -log_mass),
+        changes(draw.value_by_ends, draw.value * value),
+    )
+
+
 def truncated_draw(lower: Values, upper: Values, width: Values, exact: Array, u: Values) -> Draw:
     """Draws the u-quantile of a standard normal on [lower, upper), with derivatives.
 
@@ -125,22 +178,9 @@ def truncated_draw(lower: Values, upper: Values, width: Values, exact: Array, u:
     near = jnp.where(flip, -upper, lower)
     away = jnp.where(flip, -lower, upper)
     share = jnp.where(flip, 1 - u, u)
-    above = near > 0
-    closest = jnp.where(above, near, 0)
-    below = jnp.where(above, 0, near)
-    at_near = jnp.exp(-below * below / 2)
-    at_away = jnp.exp(-jnp.where(above, width, away) * (away + closest) / 2)
-    near_tail = at_near * mills_ratio(jnp.where(above, near, -near))
-    away_tail = at_away * mills_ratio(away)
-    mass = jnp.where(above, near_tail, _SQRT_2PI - near_tail) - away_tail
-    mass = jnp.where(narrow, 1, mass)
-
-    upper_tail = away_tail + (1 - share) * mass
-    lower_tail = near_tail + share * mass
-    positive = above | (upper_tail < lower_tail) | narrow
-    tail = jnp.where(narrow, 1, jnp.where(positive, upper_tail, lower_tail))
-    size = upper_quantile(jnp.log(tail) - closest * closest / 2 - LOG_SQRT_2PI)
-    value = jnp.where(positive, sign, -sign) * size
+    closest = jnp.where(near > 0, near, 0)
+    wide = _wide_draw(near, away, width, share, narrow)
+    mass, value = wide.mass, sign * wide.value
 
     def slopes(by_near: Values, by_away: Values) -> Slopes:
         return Slopes(
@@ -149,12 +189,8 @@ def truncated_draw(lower: Values, upper: Values, width: Values, exact: Array, u:
             jnp.where(flip, -by_near, by_away),
         )
 
-    inverse_mass = 1 / mass
-    inverse_density = sign * mills_ratio(size) / tail
-    log_mass_slopes = slopes(-at_near * inverse_mass, at_away * inverse_mass)
-    value_slopes = slopes(
-        (1 - share) * at_near * inverse_density, share * at_away * inverse_density
-    )
+    log_mass_slopes = slopes(*wide.log_mass_by_ends)
+    value_slopes = slopes(*(sign * slope for slope in wide.value_by_ends))
 
     # A narrow cell takes series in its width, since a difference of tails would cancel.
     w = jnp.where(narrow & ~exact, width, 0)

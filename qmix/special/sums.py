@@ -24,6 +24,11 @@ def _reduced(left: Array, right: Array) -> Array:
     return (left * right).sum(0)
 
 
+def _contracted(left: Array, right: Array) -> Array:
+    """As a batch of matrix products, whose transposes are several times faster on a CPU."""
+    return jnp.einsum("i...,i...->...", left, right, precision="highest")
+
+
 def _written_out(left: Array, right: Array) -> Array:
     """XLA's CPU reductions are not vectorised; a sum of slices is, and runs ten times faster."""
     total = left[0] * right[0]
@@ -51,4 +56,4 @@ def combine(left: Array, right: Array) -> Array:
 @combine.defjvp
 def _combine_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
     (left, right), (left_dot, right_dot) = primals, tangents
-    return combine(left, right), _reduced(left_dot, right) + _reduced(left, right_dot)
+    return combine(left, right), _contracted(left_dot, right) + _contracted(left, right_dot)
