@@ -1,6 +1,8 @@
 """What a gradient through `solve` costs, beside the solve: one core, 2,000 rows, 32 points.
 
 python benchmarks/gradients.py
+
+Each solve starts at the truth, which makes it short. Set JAX_ENABLE_X64=1 for float64.
 """
 
 import jax

@@ -62,7 +62,8 @@ def standard_interval(
     def rescale(value: Array, origin: Array | float, infinite: float) -> Array:
         is_open = jnp.isinf(value)
         scaled = jnp.where(is_open, 0, value) * unit * inverse_root - origin
-        return jnp.where(is_open, infinite, jnp.clip(scaled, -limit, limit))
+        held = lax.stop_gradient(jnp.where(is_open, infinite, jnp.clip(scaled, -limit, limit)))
+        return jnp.where(jnp.abs(held) < limit, scaled, held)  # clip's own gradient is slow
 
     width = jnp.maximum(rescale(cells.width, 0.0, limit), jnp.finfo(mean.dtype).tiny)
     return rescale(cells.lower, mean, -limit), rescale(cells.upper, mean, limit), width

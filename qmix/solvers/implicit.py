@@ -30,9 +30,9 @@ def _solve_linear(operator: Callable[[Vector], Vector], target: Vector) -> Vecto
     This form (generalised conjugate residuals) applies the operator in one place. Library GMRES
     applies it in four, and each compiles a second derivative of the box integral.
     """
-    tolerance = 1e-7 if target.dtype == jnp.float64 else 1e-4
     size = jnp.abs(target).max()
     unit = target / jnp.where(size > 0, size, 1)
+    tolerance = (1e-7 if target.dtype == jnp.float64 else 1e-4) * jnp.linalg.norm(unit)
     memory = min(len(target), _MEMORY)
 
     def step(state: tuple) -> tuple:
