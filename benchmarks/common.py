@@ -92,9 +92,7 @@ def run_r(script, *arguments):
         print(f"Skipped {script}: Rscript is not on the PATH.")
         return None
     command = ["Rscript", str(ROOT / "benchmarks" / "peers" / script), *map(str, arguments)]
-    last = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[
-        -1
-    ]
+    last = subprocess.check_output(command, text=True).splitlines()[-1]
     return json.loads(last[last.index("{") :])
 
 

@@ -17,7 +17,7 @@ def measure(rows):
     law = laws(autoregressive(10))["gaussian"]
     qmix.fit(qmix.Gaussian, simulate(law, QUARTILES, 5000, 1))
     data = simulate(law, QUARTILES, rows, 0)
-    seconds, fit = timed(qmix.fit, qmix.Gaussian, data)
+    seconds, fit = sorted(timed(qmix.fit, qmix.Gaussian, data) for _ in range(3))[1]
     line = (
         f"{rows} | {len(os.sched_getaffinity(0))} | {seconds:.2f} | {fit.steps} | {peak_gib():.2f}"
     )
@@ -36,5 +36,12 @@ if __name__ == "__main__":
         print("rows | cores | fit, s | passes | peak GiB | ecm_step at 16 points, s", flush=True)
         for rows in (10**4, 10**5, 10**6):
             subprocess.run([sys.executable, __file__, str(rows)], check=True)
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        subprocess.run([sys.executable, __file__, str(10**6)], check=True)
+        # Side by side, two fits show how much the cores slow each other.
+        cores = sorted(os.sched_getaffinity(0))
+        for label, used in (("alone", cores[:1]), ("side by side", cores[:2])):
+            print(f"One core, {label}:", flush=True)
+            runs = []
+            for core in used:
+                os.sched_setaffinity(0, {core})
+                runs.append(subprocess.Popen([sys.executable, __file__, str(10**6)]))
+            assert not any(run.wait() for run in runs)

@@ -89,6 +89,10 @@ def free_scales(
     or the scatter's form ties theirs to one that is known. Leading axes of `data` count problems.
     """
     xp = namespace(values, data)
+    if xp is np and data.lower.ndim == 2:
+        head = data.take(slice(1024))
+        if (np.isfinite(head.width) & (head.weights > 0)[:, None]).any(0).all():
+            data = head  # it shows already that no column has a single threshold
     used = (data.weights > 0)[..., None]
     low, high = xp.isfinite(data.lower) & used, xp.isfinite(data.upper) & used
     edge = xp.where(low, data.lower, data.upper)

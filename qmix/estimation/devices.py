@@ -66,7 +66,7 @@ class Placement:
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """In order, reading only a few items ahead, and with the results computed.
 
-        XLA does not spread these small kernels over cores, so a CPU gets a thread for each.
+        XLA gains nothing from cores on these small kernels, so a CPU gets a thread for each.
         Collectives must start in one order, so a mesh gets one thread.
         """
 
@@ -139,4 +139,6 @@ def program(
     if len(placement.devices) > 1:
         specs = {"in_specs": (whole, split), "out_specs": whole if summed else split}
         run = jax.shard_map(on_mesh, mesh=placement.mesh, check_vma=False, **specs)
-    return jax.jit(run, compiler_options=cpu_tuning() if placement.is_cpu else None)
+    # `Placement.map` fills the cores. XLA splitting each small loop too would cost a third more.
+    tuning = cpu_tuning() | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(run, compiler_options=tuning if placement.is_cpu else None)
