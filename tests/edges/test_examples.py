@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import EXAMPLES, ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(name):
     return runpy.run_path(str(EXAMPLES / name))["main"]()
@@ -21,7 +23,6 @@ def test_learned_thresholds_are_the_known_optimum():
     np.testing.assert_allclose(run("learn_thresholds.py"), [-0.9816, 0, 0.9816], atol=2e-3)
 
 
-@pytest.mark.slow
 def test_nuts_agrees_with_fit_within_monte_carlo_error():
     from numpyro.diagnostics import effective_sample_size
 
@@ -34,7 +35,6 @@ def test_nuts_agrees_with_fit_within_monte_carlo_error():
         assert values.std() == pytest.approx(error, rel=3 * noise)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.py")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_pictures(path):
     import jupytext
@@ -47,7 +47,6 @@ def test_a_notebook_runs_and_shows_pictures(path):
     assert figures and all("image/png" in data for data in figures)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("script", "figures"), [("paper.py", 4), ("gpu.py", 0)])
 def test_a_benchmark_s_quick_mode_runs(script, figures, tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / script, "--quick"]

@@ -46,6 +46,7 @@ def test_far_tails_gaps_and_impossible_codes():
     np.testing.assert_allclose(found, [0, -np.inf, -np.inf, stats.norm.logcdf(-1)], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_svi_on_subsamples_and_predictive_draws():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(4000, 1))
