@@ -76,7 +76,7 @@ class _Tally:
             return
         keys, counts = np.unique(slab @ self.radix, return_counts=True)
         place = np.searchsorted(self.keys, keys)
-        is_new = np.r_[self.keys, -1][place] != keys
+        is_new = np.append(self.keys, -1)[place] != keys
         self.counts[place[~is_new]] += counts[~is_new]
         self.keys = np.insert(self.keys, place[is_new], keys[is_new])
         self.counts = np.insert(self.counts, place[is_new], counts[is_new])

@@ -41,7 +41,7 @@ class Quantizer(eqx.Module):
         if self.thresholds.ndim > 4 or self.thresholds.size == 0:
             raise ValueError(
                 "Thresholds must have shape (cuts,), (dim, cuts) or (rows, dim, cuts), "
-                f"not {cuts.shape}."
+                f"or for a batch (problems, rows, dim, cuts), not {cuts.shape}."
             )
         if not is_traced(cuts):
             values = np.asarray(self.thresholds)

@@ -330,28 +330,20 @@ class Structured(NamedTuple):
     def scatter(self) -> Numbers:
         return self.scatter_at(self.parameters)
 
-    def _matrix_slopes(self) -> tuple[Numbers, Numbers]:
-        """Those of the form's matrix, and of the logarithms of its held variances."""
+    def tangents(self) -> tuple[Numbers, Numbers]:
+        """For each parameter, the scatter's derivative and how it stretches the held variances.
+
+        `scatter` scales a stretch back, so steps must avoid it. Otherwise a loading runs off,
+        where a unique variance should fall to its floor.
+        """
         form, parameters = self.form, self.parameters
         xp, axes = namespace(parameters), np.eye(len(parameters), dtype=parameters.dtype)
         # The matrix is quadratic, so a central difference of any length is exact.
         slopes = (form.matrix(parameters + axes) - form.matrix(parameters - axes)) / 2
-        variances = self._normalised(form.matrix(parameters))[1]
-        return slopes, xp.where(self.held, xp.diagonal(slopes, axis1=1, axis2=2) / variances, 0)
-
-    def tangents(self) -> Numbers:
-        """The derivative of the scatter in each parameter, along the first axis."""
-        (slopes, growth), matrix = self._matrix_slopes(), self.form.matrix(self.parameters)
-        change = slopes - matrix * (growth[:, :, None] + growth[:, None]) / 2
-        return change * self._normalised(matrix)[0]
-
-    def stretches(self) -> Numbers:
-        """How each parameter grows the variances that `scatter` then scales back.
-
-        Steps must avoid that. Otherwise a loading runs off, where a unique variance should fall
-        to its floor.
-        """
-        return self._matrix_slopes()[1]
+        matrix = form.matrix(parameters)
+        factor, variances = self._normalised(matrix)
+        growth = xp.where(self.held, xp.diagonal(slopes, axis1=1, axis2=2) / variances, 0)
+        return (slopes - matrix * (growth[:, :, None] + growth[:, None]) / 2) * factor, growth
 
     def _scoring_step(self, target: Numbers) -> Numbers:
         """Fisher scoring on -log det(scatter) - tr(scatter^-1 target), halved until it gains."""
@@ -359,11 +351,12 @@ class Structured(NamedTuple):
         eps, floor = np.finfo(parameters.dtype).eps, self.form.floor.astype(parameters.dtype)
         inverse = xp.linalg.inv(xp.linalg.cholesky(self.scatter))
         whitened = inverse @ target @ inverse.T
-        tangents = (inverse @ self.tangents() @ inverse.T).reshape(len(parameters), -1)
+        tangents, stretches = self.tangents()
+        tangents = (inverse @ tangents @ inverse.T).reshape(len(parameters), -1)
         score = tangents @ (whitened - xp.eye(len(target), dtype=target.dtype)).ravel()
 
         # What follows only sets the step's length and direction.
-        tangents = xp.concatenate([tangents, self.stretches()], 1)
+        tangents = xp.concatenate([tangents, stretches], 1)
         tangents, inverse, whitened = map(_frozen, (tangents, inverse, whitened))
         size = xp.linalg.norm(tangents, axis=1)
         is_free = (size > 1e3 * eps) & ((parameters > floor) | (score > 0))

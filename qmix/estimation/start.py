@@ -1,4 +1,4 @@
-"""A start for the climb: each column's own Gaussian fit, and correlations from pairs."""
+"""Starts for the climb: Gaussian margins with pairwise correlations, or a reweighted t law."""
 
 import math
 from typing import NamedTuple

@@ -74,17 +74,19 @@ class Tangent:
         self.resting = structured.parameters <= structured.form.floor
 
     @functools.cached_property
-    def _slopes(self) -> np.ndarray:
+    def _slopes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each parameter, the whitened change and the stretch of the held variances."""
         inverse, (i, j) = np.linalg.inv(self.root), np.tril_indices(len(self.root))
-        whitened = inverse @ self.structured.tangents() @ inverse.T
-        return whitened[:, i, j] / np.where(i == j, math.sqrt(2), 1)
+        tangents, stretches = map(np.asarray, self.structured.tangents())
+        whitened = inverse @ tangents @ inverse.T
+        return whitened[:, i, j] / np.where(i == j, math.sqrt(2), 1), stretches
 
     def _span(self, used: np.ndarray) -> tuple[Basis, np.ndarray]:
         """An orthonormal basis, and the change of the parameters along each of its vectors."""
-        stretches = np.asarray(self.structured.stretches())
-        size = np.linalg.norm(np.hstack([self._slopes, stretches]), axis=1)
+        slopes, stretches = self._slopes
+        size = np.linalg.norm(np.hstack([slopes, stretches]), axis=1)
         size = np.where(used & (size > 1e-12), size, np.inf)
-        slopes, ruled_out = self._slopes.T / size, linalg.orth(stretches / size[:, None])
+        slopes, ruled_out = slopes.T / size, linalg.orth(stretches / size[:, None])
         slopes = slopes - slopes @ ruled_out @ ruled_out.T
         left, values, right = np.linalg.svd(slopes, full_matrices=False)
         rank = (values > _RANK_TOLERANCE).sum()
@@ -111,7 +113,7 @@ class Tangent:
         if self.resting.any():
             basis, changes = self._whole
             self.resting = self.resting & (
-                (self._slopes @ score <= 0) | (score @ basis @ changes <= 0)
+                (self._slopes[0] @ score <= 0) | (score @ basis @ changes <= 0)
             )
             self.__dict__.pop("_free", None)
 

@@ -144,7 +144,7 @@ def _wide_draw(near: Values, away: Values, width: Values, u: Values, narrow: Arr
 
 @_wide_draw.defjvp
 def _wide_draw_jvp(primals: tuple, tangents: tuple) -> tuple[_WideDraw, _WideDraw]:
-    """Each slope is a ratio of densities. Autodiff of their approximations is ten times slower."""
+    """Each slope is a ratio of densities. Autodiff of their approximations is far slower."""
     draw, ends, moves = _wide_draw(*primals), primals[:2], tangents[:2]
     log_mass, value = (near * moves[0] + away * moves[1] for near, away in draw[2:])
 

@@ -195,7 +195,7 @@ def test_solve_reaches_the_structured_maximum_that_fit_does(x64, structure):
 def test_the_count_of_a_complex_form_is_its_rank_and_its_own_matrices_stay(structure, seed):
     form, held = form_of(structure, 12, True), np.zeros(12, bool)
     found = Structured.near(form, np.cov(normal(np.eye(12) + 1, 60, seed).T), held)
-    assert np.linalg.matrix_rank(found.tangents().reshape(-1, 144), 1e-9) == form.count
+    assert np.linalg.matrix_rank(found.tangents()[0].reshape(-1, 144), 1e-9) == form.count
     np.testing.assert_allclose(
         Structured.near(form, found.scatter, held).scatter, found.scatter, atol=0.02
     )
